@@ -29,6 +29,8 @@ class Backend:
     """The default limit on decode slots for each shard of rows."""
     float32_attention: bool
     """XLA's CPU backend widens a whole bfloat16 array to update a slice of it, so caches there are float32."""
+    generation: int = 0
+    """The major number of an NVIDIA GPU's compute capability: 8 for Ampere, 9 for Hopper. 0 on other devices."""
     interpret: bool = False
     """Runs an accelerator's path on a CPU, to test it."""
 
@@ -57,7 +59,7 @@ TPU = Backend(
     slots=256,
     float32_attention=False,
 )
-GPU = replace(TPU, kernels="gpu")
+GPU = replace(TPU, kernels="gpu", attention=1024, generation=9)
 
 
 def backend_for(mesh: Mesh, kernels: str = "auto") -> Backend:
@@ -68,7 +70,9 @@ def backend_for(mesh: Mesh, kernels: str = "auto") -> Backend:
     backend = {"cpu": CPU, "tpu": TPU}.get(device.platform, GPU)
     # cuDNN's fused attention needs Ampere or later. AMD's devices give a name here, such as "gfx942".
     generation = str(getattr(device, "compute_capability", "")).partition(".")[0]
-    lacks_cudnn = backend is GPU and not (generation.isdigit() and int(generation) >= 8)
+    if backend is GPU:
+        backend = replace(backend, generation=int(generation) if generation.isdigit() else 0)
+    lacks_cudnn = backend.kernels == "gpu" and backend.generation < 8
     return replace(backend, kernels="xla") if kernels == "xla" or lacks_cudnn else backend
 
 

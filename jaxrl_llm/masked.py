@@ -126,3 +126,9 @@ def widened(x: Array, shape: Sequence[int]) -> Array:
     """With zeros after it, in each axis that is shorter than in `shape`. A NumPy array stays one."""
     padding = [(0, max(wanted - size, 0)) for size, wanted in zip(x.shape, shape, strict=True)]
     return x.__array_namespace__().pad(x, padding) if any(after for _, after in padding) else x
+
+
+def first_places(marked: Array, count: int) -> Array:
+    """The indices of the first `count` marked entries of a vector, and then its length. It sorts nothing."""
+    rank = jnp.where(marked, jnp.cumsum(marked) - 1, count)
+    return jnp.full(count, len(marked), jnp.int32).at[rank].set(jnp.arange(len(marked)), mode="drop")

@@ -32,6 +32,12 @@ Metrics: TypeAlias = dict[str, Array]
 ROUTES = "routes"
 """For a model with experts, the key in a rollout's extras and the trainer's outputs of each token's routing hash."""
 
+CUTOFFS = "cutoffs"
+"""With `replay_cutoff`, the key in the extras of the least probability that top-k and top-p kept, `[B,G,T]`."""
+
+EVICTIONS = "evictions"
+"""With a cache that can run out, the key in the extras of how often each response lost its pages, `[B,G]`."""
+
 TURN_REWARDS = "turn_rewards"
 """For episodes, the key in the extras of the environment's reward for each turn, `[B,G,max_turns]`."""
 
@@ -331,7 +337,7 @@ class Span:
 class Attend(Protocol):
     """One layer's attention. The sampler and the trainer run the same model and differ only in this function.
 
-    The query is already scaled. `cache` may hold several layers, of which this is number `depth`.
+    The query is already scaled. `cache` is this layer's, and None in training.
     """
 
     def __call__(
@@ -340,7 +346,6 @@ class Attend(Protocol):
         key: Float[Array, "R L K H"],
         value: Float[Array, "R L K H"],
         cache: Any,
-        depth: Array | int,
         span: Span,
         /,
     ) -> tuple[Float[Array, "R L K Q H"], Any]: ...

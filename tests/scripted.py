@@ -45,15 +45,16 @@ class Slots:
     def __init__(self, real, script):
         self.policy, self.sampling, self.script = real.policy, real.sampling, script
 
-    def start(self, params, prompts, count):
+    def start(self, params, prompts, contexts, sizes):
         self.fed, self.plans = collections.defaultdict(list), {}
         pages = [row[: length - 1].tolist() for row, length in zip(prompts.tokens, prompts.length, strict=True)]
-        return None, pages, None, None
+        return None, pages, None
 
-    def extend(self, weights, pages, cache, slots, seats, tokens, length, view):
+    def extend(self, weights, pages, contexts, seats, slots, tokens, length, view, sizes):
         self.fed[seats.response[slots[0]]][seats.cached[slots[0]] :] = tokens[0, : length[0]].tolist()
+        return pages
 
-    def sample(self, weights, pages, cache, seats, key, alternatives):
+    def sample(self, weights, pages, contexts, seats, draws, sizes, segments, alternatives):
         shape = len(seats.active), CHUNK
         found = [np.zeros(x, kind) for x in (shape, (*shape, alternatives)) for kind in (int, float)]
         for slot in np.flatnonzero(seats.active):
@@ -69,7 +70,7 @@ class Slots:
                 ):
                     array[slot, index] = value
                 token = ids[0]
-        return None, *found
+        return pages, *found[:2], np.zeros(shape), *found[2:]
 
     def _chances(self, tokens, number):
         branch = number % self.sampling.group_size

@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import Float
@@ -25,11 +24,12 @@ from jaxrl_llm.models import Policy
 from jaxrl_llm.models.decoder import Decoder
 from jaxrl_llm.parallel import hosts
 from jaxrl_llm.rollout import Sampling, sample
-from jaxrl_llm.rollout.cache import prefill_prompts
+from jaxrl_llm.rollout.cache import last_states
 from jaxrl_llm.types import Params, Prompts, Rollout
 
 _Row = tuple[list[int], Placed]
 _NARROWEST = 1024  # Prefill stops at the longest row, so a wide bucket costs only memory.
+_MOST_CHATS = 32  # For each shard. Their cache must fit beside a run that is training.
 _log = logging.getLogger(__name__)
 
 
@@ -101,7 +101,7 @@ class Loaded(ChatModel):
 
     def _batches(self, rows: dict[int, _Row]) -> Iterator[tuple[list[int], Prompts]]:
         policy = self.policy.for_sampling
-        full = self.batch_size or policy.backend.slots // 8 * policy.layout.count("rows")
+        full = self.batch_size or min(policy.backend.slots // 8, _MOST_CHATS) * policy.layout.count("rows")
         size, order = 1 if len(rows) == 1 else full, sorted(rows, key=lambda place: -len(rows[place][0]))
         for start in range(0, len(order), size):
             places = order[start : start + size]
@@ -125,7 +125,7 @@ def _next_token(policy: Policy, params: Params, prompts: Prompts) -> Float[Array
     policy = policy.for_sampling
     weights = policy.cast(params)
     prompts = replace(prompts, images=policy.see(weights, prompts.images))
-    _, last = prefill_prompts(policy, weights, prompts, jnp.arange(len(prompts.length)), prompts.length)
+    last = last_states(policy, weights, prompts)
     return policy.layout.constrain(jax.nn.log_softmax(policy.logits(policy.head(weights), last[:, None])[:, 0]))
 
 

@@ -1,26 +1,31 @@
 """The heavy array operations: a reference in plain XLA for every platform, and faster kernels for TPUs and GPUs."""
 
 from jaxrl_llm.kernels.backends import CPU, GPU, TPU, Backend, backend_for, round_up
-from jaxrl_llm.kernels.cached_attention import LayerCache, attend_to_cache
-from jaxrl_llm.kernels.categorical import draw
+from jaxrl_llm.kernels.cached_attention import Addresses, Prefixes
+from jaxrl_llm.kernels.categorical import cutoff, draw
 from jaxrl_llm.kernels.chunked import map_chunks
 from jaxrl_llm.kernels.dispatch import CACHE_AXES, Kernels
 from jaxrl_llm.kernels.masks import TokenIds
 from jaxrl_llm.kernels.matmul import project
+from jaxrl_llm.kernels.pages import NO_PAGE, LayerCache, Segment
 from jaxrl_llm.kernels.softmax import Partial, soft_cap
 
 __all__ = [
     "CACHE_AXES",
     "CPU",
     "GPU",
+    "NO_PAGE",
     "TPU",
+    "Addresses",
     "Backend",
     "Kernels",
     "LayerCache",
     "Partial",
+    "Prefixes",
+    "Segment",
     "TokenIds",
-    "attend_to_cache",
     "backend_for",
+    "cutoff",
     "draw",
     "map_chunks",
     "project",

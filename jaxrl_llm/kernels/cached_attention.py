@@ -1,57 +1,164 @@
-"""A key/value cache, and attention that reads only its filled part."""
+"""Attention to a paged cache, in which the responses to one prompt share that prompt's pages."""
 
-from typing import NamedTuple
+import functools
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, Int
 
+from jaxrl_llm.kernels.backends import Backend
+from jaxrl_llm.kernels.pages import NO_PAGE, LayerCache
 from jaxrl_llm.kernels.softmax import Partial
+from jaxrl_llm.types import Span
 
 
-class LayerCache(NamedTuple):
-    """The cache of `depth` layers that are scanned over, or of one.
+class Prefixes(NamedTuple):
+    """F prompts in the cache, each of which up to G rows continue."""
 
-    Position p of a row is entry `p % N` of block `p // N`, so attention can stop at the last filled block.
-    """
-
-    keys: Float[Array, "depth blocks R K N H"]
-    values: Float[Array, "depth blocks R K N H"]
-
-    def write(
-        self, depth: Array | int, key: Float[Array, "R L K H"], value: Float[Array, "R L K H"], at: Int[Array, "R L"]
-    ) -> "LayerCache":
-        """Stores tokens at the positions `at`; those at -1 are dropped."""
-        _, blocks, rows, heads, size, _ = self.keys.shape
-        # All leading axes are indexed; around a sliced one, XLA would transpose the whole cache and back.
-        at = at[..., None]
-        block = jnp.where(at < 0, blocks, at // size)
-        index = jnp.asarray(depth), block, jnp.arange(rows)[:, None, None], jnp.arange(heads), at % size
-        return LayerCache(self.keys.at[index].set(key, mode="drop"), self.values.at[index].set(value, mode="drop"))
+    table: Int[Array, "F W"]
+    """Each prompt's pages, in order."""
+    length: Int[Array, "F"]
+    seat: Int[Array, "R"]
+    """For each row: its prompt's number times G, plus its place among that prompt's rows."""
+    readers: Int[Array, "F G"]
+    """The inverse: the row in each seat, and any row where a seat is empty."""
 
 
-def attend_to_cache(
-    query: Float[Array, "R K M H"],
+class Addresses(NamedTuple):
+    """Where R rows of L new tokens belong in the cache."""
+
+    table: Int[Array, "R W"]
+    """Each row's own pages, in order."""
+    at: Int[Array, "R L"]
+    """Each token's place in those pages; -1 for padding."""
+    prefixes: Prefixes | None = None
+
+
+class Visible(NamedTuple):
+    """The keys that each of a row's M queries sees, counted along the row's pages."""
+
+    table: Int[Array, "R W"]
+    first: Int[Array, "R M"] | None
+    end: Int[Array, "R #M"]
+
+
+Reader: TypeAlias = Callable[[Float[Array, "R K M H"], LayerCache, Visible, Partial, float | None], Partial]
+"""`reader(query, cache, visible, start, softcap)` goes on with the softmax `start` over the visible keys."""
+
+
+def cached_attention(
+    query: Float[Array, "R L K Q H"],
+    key: Float[Array, "R L K H"],
+    value: Float[Array, "R L K H"],
     cache: LayerCache,
-    depth: Array | int,
-    first: Int[Array, "R M"] | None,
-    end: Int[Array, "R M"],
-    start: Partial,
-    softcap: float | None = None,
+    addresses: Addresses,
+    span: Span,
+    backend: Backend,
+    reach: int | None,
+) -> tuple[Float[Array, "R L K Q H"], LayerCache]:
+    """Stores the new keys and values, and lets each token attend to its prompt and to its own row up to itself.
+
+    The queries go to the prompts, not the prompts to the queries, so a prompt's keys are read once for all its rows.
+
+    Args:
+        reach: in decoding, how many of the pool's first segments hold the rows' own pages. The prompts' pages are then
+            in the last segment. None allows any page anywhere.
+    """
+    table, at, prefixes = addresses
+    rows, length, heads, repeats, width = query.shape
+    block, offset = jnp.divmod(jnp.maximum(at, 0), cache.page_size)
+    page = jnp.where(at < 0, NO_PAGE, jnp.take_along_axis(table, block, axis=1, mode="clip"))
+    cache = cache.write(key, value, page, offset, reach)
+    query = query.swapaxes(1, 2).reshape(rows, heads, length * repeats, width)
+    at = jnp.repeat(at, repeats, axis=1)
+
+    def read(query: Array, table: Array, at: Array, end: Array, start: Partial, segments: slice) -> Partial:
+        first = None if span.window is None else at - span.window + 1
+        reader = _reader(backend, query.shape[2], None if reach is None else segments)
+        return reader(query, cache, Visible(table, first, end), start, span.softcap)
+
+    partial = Partial.empty(query)
+    if prefixes is not None:
+        count, size = prefixes.readers.shape
+        seated = query[prefixes.readers].swapaxes(1, 2).reshape(count, heads, -1, width)
+        places = (prefixes.length[:, None, None] + at[prefixes.readers]).reshape(count, -1)
+        shared = read(seated, prefixes.table, places, prefixes.length[:, None], Partial.empty(seated), slice(-1, None))
+
+        def to_rows(x: Array) -> Array:
+            x = x.reshape(count, heads, size, length * repeats, -1).swapaxes(1, 2)
+            return x.reshape(count * size, *x.shape[2:]).at[prefixes.seat].get(mode="clip")
+
+        partial = jax.tree.map(to_rows, shared)
+    output = read(query, table, at, at + 1, partial, slice(reach)).output()
+    return output.reshape(rows, heads, length, repeats, width).swapaxes(1, 2), cache
+
+
+def _reader(backend: Backend, queries: int, segments: slice | None) -> Reader:
+    if backend.reads_whole_segments and segments is not None:
+        return functools.partial(read_segments, segments=segments)
+    if backend.kernels == "tpu":
+        from jaxrl_llm.kernels import ragged_attention as ragged
+
+        if queries <= ragged.MOST_QUERIES:
+            return functools.partial(ragged.ragged_attention, interpret=backend.interpret)
+    return read_rows
+
+
+def read_rows(
+    query: Float[Array, "R K M H"], cache: LayerCache, visible: Visible, start: Partial, softcap: float | None
 ) -> Partial:
-    """Lets each (scaled) query attend to its row's keys from `first` (or 0) up to `end`, going on from `start`."""
-    _, blocks, _, _, size, _ = cache.keys.shape
-    query = query.astype(cache.keys.dtype)
+    """The reference `Reader`: a loop that takes one page of every row at a time, up to the longest row's last."""
+    table, first, end = visible
+    size = cache.page_size
 
     def read(block: Array | int, partial: Partial) -> Partial:
         place = block * size + jnp.arange(size)
-        visible = place < end[:, None, :, None]
+        mask = place < end[:, None, :, None]
         if first is not None:
-            visible &= place >= first[:, None, :, None]
-        return partial.add(query, cache.keys[depth, block], cache.values[depth, block], visible, softcap)
+            mask &= place >= first[:, None, :, None]
+        return partial.add(query, *cache.read(table[:, block]), mask, softcap)
 
-    if blocks == 1:
+    if table.shape[1] == 1:
         return read(0, start)
-    lowest = 0 if first is None else jnp.maximum(jnp.min(first, where=end > 0, initial=blocks * size), 0) // size
-    return jax.lax.fori_loop(lowest, -(-end.max() // size), read, start)
+    lowest = 0 if first is None else jnp.maximum(jnp.min(first, where=end > 0, initial=NO_PAGE), 0) // size
+    with jax.named_scope("pages"):
+        return jax.lax.fori_loop(lowest, -(-end.max() // size), read, start)
+
+
+def read_segments(
+    query: Float[Array, "R K M H"],
+    cache: LayerCache,
+    visible: Visible,
+    start: Partial,
+    softcap: float | None,
+    segments: slice,
+) -> Partial:
+    """A `Reader` with no loop and no copy of a page, for GPUs. No two rows may have the same page.
+
+    Pages are the batch axis of two matrix products: each page gets its owner's queries, and the pages of a row are
+    merged afterwards. Free pages in `segments` are read too.
+    """
+    table, first, end = visible
+    (rows, blocks), size = table.shape, cache.page_size
+    chosen = list(cache.numbered())[segments]
+    lowest, count = chosen[0][0], sum(len(segment.keys) for _, segment in chosen)
+    table = jnp.where(table >= lowest, table - lowest, NO_PAGE)
+    entry = jnp.zeros(count, jnp.int32).at[table].set(jnp.arange(rows * blocks).reshape(table.shape), mode="drop")
+    owners, block = jnp.divmod(entry, blocks)
+
+    def read(number: int, keys: Array, values: Array) -> Partial:
+        here = slice(number - lowest, number - lowest + len(keys))
+        owner = owners[here]
+        place = block[here, None, None, None] * size + jnp.arange(size)
+        mask = place < end[owner][:, None, :, None]
+        if first is not None:
+            mask &= place >= first[owner][:, None, :, None]
+        return Partial.empty(query[owner]).add(query[owner], keys, values, mask, softcap)
+
+    by_page = jax.tree.map(lambda *parts: jnp.concatenate(parts), *(read(number, *x) for number, x in chosen))
+    # A gather adds in the table's order. A scatter would add in any order, and a run could not be repeated exactly.
+    by_row = jax.tree.map(lambda x: x.at[table].get(mode="clip"), by_page)
+    return start.merge(by_row, table < count)

@@ -14,17 +14,16 @@ from jaxtyping import Float, Int
 
 from jaxrl_llm.kernels import cudnn, experts
 from jaxrl_llm.kernels.backends import Backend
-from jaxrl_llm.kernels.cached_attention import LayerCache, attend_to_cache
+from jaxrl_llm.kernels.cached_attention import Addresses, cached_attention
 from jaxrl_llm.kernels.masks import TokenIds, can_see, needed_blocks
 from jaxrl_llm.kernels.packed_attention import packed_attention
-from jaxrl_llm.kernels.softmax import Partial
+from jaxrl_llm.kernels.pages import LayerCache
 from jaxrl_llm.parallel import Layout
 from jaxrl_llm.types import Attend, Span
 
-CACHE_AXES = (None, None, "rows", "heads")
+CACHE_AXES = ("rows", "heads")
 _ROWS = ("rows",)
 _BY_TOKEN = ("rows", None, "heads")
-_BY_HEAD = ("rows", "heads")
 
 
 @dataclass(frozen=True)
@@ -42,7 +41,7 @@ class Kernels:
 
             for_splash = splash.splash_blocks(ids, block) if splash.supports(length) else None
 
-        def attend(query: Array, key: Array, value: Array, cache: None, depth: Any, span: Span) -> tuple[Array, None]:
+        def attend(query: Array, key: Array, value: Array, cache: None, span: Span) -> tuple[Array, None]:
             window = span.window if span.window and span.window < (longest or length) else None
             kernel: Callable[..., Array]
             if for_splash is not None and window is None:
@@ -61,40 +60,18 @@ class Kernels:
 
         return attend
 
-    def write_to_cache(
-        self,
-        cache: LayerCache,
-        depth: Array | int,
-        key: Float[Array, "R L K H"],
-        value: Float[Array, "R L K H"],
-        at: Int[Array, "R L"],
-    ) -> LayerCache:
-        inputs = [(cache, CACHE_AXES), (depth, ()), (key, _BY_TOKEN), (value, _BY_TOKEN), (at, _ROWS)]
-        return self.layout.per_shard(LayerCache.write, inputs, CACHE_AXES)
+    def cached_attention(self, addresses: Addresses, reach: int | None = None) -> Attend:
+        """The attention function for rows whose earlier tokens are in a paged cache, to which it adds theirs.
 
-    def attend_to_cache(
-        self,
-        query: Float[Array, "R K M H"],
-        cache: LayerCache,
-        depth: Array | int,
-        span: Span,
-        at: Int[Array, "R M"],
-        end: Int[Array, "R M"],
-        start: Partial | None = None,
-    ) -> Partial:
-        """Attention to the first `end` keys of each row, by queries whose positions in that row are `at`."""
-        kernel = functools.partial(attend_to_cache, softcap=span.softcap)
-        if self.backend.kernels == "tpu":
-            from jaxrl_llm.kernels import ragged_attention as ragged
+        Each shard of rows has a pool of its own, so `addresses` counts pages, rows and prompts within the shard.
+        """
 
-            if query.shape[2] <= ragged.MOST_QUERIES:
-                kernel = functools.partial(
-                    ragged.ragged_attention, softcap=span.softcap, interpret=self.backend.interpret
-                )
-        first = None if span.window is None else at - span.window + 1
-        start = Partial.empty(query) if start is None else start
-        inputs = [(query, _BY_HEAD), (cache, CACHE_AXES), (depth, ()), (first, _ROWS), (end, _ROWS), (start, _BY_HEAD)]
-        return self.layout.per_shard(kernel, inputs, _BY_HEAD)
+        def attend(query: Array, key: Array, value: Array, cache: LayerCache, span: Span) -> tuple[Array, LayerCache]:
+            kernel = functools.partial(cached_attention, span=span, backend=self.backend, reach=reach)
+            inputs = [*((x, _BY_TOKEN) for x in (query, key, value)), (cache, CACHE_AXES), (addresses, _ROWS)]
+            return self.layout.per_shard(kernel, inputs, [_BY_TOKEN, CACHE_AXES])
+
+        return attend
 
     def mix_experts(
         self,

@@ -1,4 +1,4 @@
-"""`attend_to_cache` as a Pallas kernel for TPUs, in which each row reads only its own filled blocks.
+"""A reader of the paged cache as a Pallas kernel for TPUs, in which each row reads only its own filled pages.
 
 JAX's paged and ragged kernels return only the normalised output. Attention to a shared prompt and to a response can be
 merged only from the running sums, so this kernel takes those in and hands them on.
@@ -12,9 +12,10 @@ import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
-from jaxtyping import Float, Int
+from jaxtyping import Float
 
-from jaxrl_llm.kernels.cached_attention import LayerCache
+from jaxrl_llm.kernels.cached_attention import Visible
+from jaxrl_llm.kernels.pages import LayerCache
 from jaxrl_llm.kernels.softmax import Partial, soft_cap
 
 MOST_QUERIES = 512
@@ -25,16 +26,16 @@ _MOST_KEY_BYTES = 2**20
 def ragged_attention(
     query: Float[Array, "R K M H"],
     cache: LayerCache,
-    depth: Array | int,
-    first: Int[Array, "R M"] | None,
-    end: Int[Array, "R M"],
+    visible: Visible,
     start: Partial,
     softcap: float | None = None,
     interpret: bool = False,
 ) -> Partial:
     rows, heads, queries, width = query.shape
-    size = cache.keys.shape[4]
-    most = min(MOST_QUERIES // queries, _MOST_KEY_BYTES // (size * width * cache.keys.dtype.itemsize))
+    table, first, end = visible
+    (pool,) = cache.segments
+    size, blocks = cache.page_size, table.shape[1]
+    most = min(MOST_QUERIES // queries, _MOST_KEY_BYTES // (size * width * pool.keys.dtype.itemsize))
     together = max(n for n in range(1, heads + 1) if heads % n == 0 and (n == 1 or n <= most))
     end = jnp.broadcast_to(end, (rows, queries))
     first = jnp.zeros_like(end) if first is None else jnp.broadcast_to(jnp.maximum(first, 0), end.shape)
@@ -42,15 +43,16 @@ def ragged_attention(
     lowest = jnp.minimum(jnp.where(end > 0, first // size, highest[:, None]).min(axis=1), highest)
     counts = highest - lowest
 
-    def cached(row: Array, head: Array, step: Array, depth: Any, lowest: Any, counts: Any) -> tuple:
-        # Once a row is done it names its last block again, which is then not fetched.
-        return depth[0], jnp.maximum(lowest[row] + jnp.minimum(step, counts[row] - 1), 0), row, head, 0, 0
+    def cached(row: Array, head: Array, step: Array, table: Any, lowest: Any, counts: Any) -> tuple:
+        # Once a row is done it names its last page again, which is then not fetched.
+        block = jnp.maximum(lowest[row] + jnp.minimum(step, counts[row] - 1), 0)
+        return table[row * blocks + block], head, 0, 0
 
     def by_head(last: int) -> pl.BlockSpec:
         return pl.BlockSpec((None, together, queries, last), lambda row, head, *_: (row, head, 0, 0))
 
     bound = pl.BlockSpec((None, queries, 1), lambda row, *_: (row, 0, 0))
-    block = pl.BlockSpec((None, None, None, together, size, width), cached)
+    block = pl.BlockSpec((None, together, size, width), cached)
     sums = [by_head(width), by_head(1), by_head(1)]
     call = pl.pallas_call(
         functools.partial(_kernel, softcap=softcap),
@@ -65,8 +67,8 @@ def ragged_attention(
         interpret=interpret,
         name="ragged_attention",
     )
-    scalars = jnp.asarray(depth, jnp.int32).reshape(1), lowest, counts
-    return Partial(*call(*scalars, query.astype(cache.keys.dtype), *cache, first[..., None], end[..., None], *start))
+    scalars = jnp.minimum(table, len(pool.keys) - 1).reshape(-1), lowest, counts
+    return Partial(*call(*scalars, query.astype(pool.keys.dtype), *pool, first[..., None], end[..., None], *start))
 
 
 def _kernel(*refs: Any, softcap: float | None) -> None:

@@ -39,6 +39,15 @@ class Partial(NamedTuple):
         weighted = self.weighted * decay + contract("rkmn,rknh->rkmh", weights.astype(value.dtype), value)
         return Partial(weighted, self.total * decay + weights.sum(axis=-1, keepdims=True), peak)
 
+    def merge(self, parts: "Partial", used: Bool[Array, "R W"]) -> "Partial":
+        """Takes in the `used` ones of W further sums for each row, which lie along the second axis of `parts`."""
+        used = used[:, :, None, None, None]
+        peak = jnp.maximum(self.peak, jnp.where(used, parts.peak, _LOWEST).max(axis=1))
+        decay = jnp.exp(self.peak - peak)
+        factors = jnp.exp(jnp.where(used, parts.peak - peak[:, None], -jnp.inf))
+        weighted = self.weighted * decay + jnp.sum(parts.weighted * factors, axis=1)
+        return Partial(weighted, self.total * decay + jnp.sum(parts.total * factors, axis=1), peak)
+
     def output(self) -> Float[Array, "... M H"]:
         """The softmax-weighted mean of the values; 0 for a query that saw no key."""
         return self.weighted / jnp.where(self.total == 0, 1.0, self.total)

@@ -88,9 +88,10 @@ class Decoder:
     def has_experts(self) -> bool:
         return any(kind.mixture for kind in self.config.layers)
 
-    def caches(self, scan: bool) -> list[CacheShape]:
-        heads = self.config.heads, self.config.kv_heads, self.config.head_width
-        return [CacheShape(len(stack), *heads) for run in self._runs(scan) for stack in run.stacks]
+    @property
+    def caches(self) -> list[CacheShape]:
+        config = self.config
+        return [CacheShape(config.heads, config.kv_heads, config.head_width)] * len(config.layers)
 
     def arrange(self, params: Params, scan: bool) -> Params:
         """Stacks the layers that are scanned together, under the number of the first."""
@@ -106,6 +107,7 @@ class Decoder:
         x, view, positions = x * config.width**0.5 if config.gemma else x, context.view, context.positions
         if view is not None and view.is_image is not None and view.features is not None:
             x = context.lay_out(jnp.where(view.is_image[..., None], view.features, x))
+        x = x.astype(context.activation_dtype)
         if view is not None and config.rope_axes:
             positions = positions[..., None] + view.shift[..., config.rope_axes]
         sparse = [number for number, kind in enumerate(config.layers) if kind.mixture]
@@ -117,34 +119,38 @@ class Decoder:
             kind: self._layer(kind, context, rotations[kind.rope_frequencies]) for kind in dict.fromkeys(config.layers)
         }
 
-        def one_period(run: _Run, carry: tuple, inputs: tuple[list[Params], Any]) -> tuple[tuple, None]:
-            (x, routes, given), (parts, depth), updated = carry, inputs, []
-            for stack, part, cache in zip(run.stacks, parts, given, strict=True):
-                x, cache, chosen = functions[config.layers[stack[0]]](part, x, cache, depth)
-                if chosen is not None:
-                    number = stack[0] if depth is None else stack[0] + depth * run.period
-                    routes = jnp.where(watched == number, chosen, routes)
-                updated.append(cache)
-            return (x, routes, updated), None
+        updated = list(caches)
 
-        done: list[Any] = []
+        def one_period(run: _Run, carry: tuple, inputs: tuple[list[Params], Any]) -> tuple[tuple, None]:
+            x, routes = carry
+            parts, depth = inputs
+            for stack, part in zip(run.stacks, parts, strict=True):
+                first = stack[0]
+                assert run.repeats == 1 or caches[first] is None, "Layers with a cache are not scanned."
+                x, updated[first], chosen = functions[config.layers[first]](part, x, caches[first])
+                if chosen is not None:
+                    routes = jnp.where(watched == first + depth * run.period, chosen, routes)
+            return (x, routes), None
+
+        carry = x, routes
         for run in self._runs(context.kernels.backend.scan_layers):
             parts = [trunk["layers"][stack[0]] for stack in run.stacks]
-            carry = x, routes, list(caches[len(done) : len(done) + run.period])
             if run.repeats == 1:
-                carry, _ = one_period(run, carry, (parts, None))
+                carry, _ = one_period(run, carry, (parts, 0))
             else:
                 with jax.named_scope(f"layers_x{run.repeats}"):
                     carry, _ = jax.lax.scan(functools.partial(one_period, run), carry, (parts, jnp.arange(run.repeats)))
-            x, routes, updated = carry
-            done += updated
-        return Hidden(layers.rms_norm(config, x, trunk["norm"]["weight"]), done, routes)
+        x, routes = carry
+        return Hidden(layers.rms_norm(config, x, trunk["norm"]["weight"]), updated, routes)
 
     def _layer(self, kind: LayerKind, context: Pass, rotate: Rotation) -> Callable[..., Any]:
         graph, kept = self._modules[kind][0], REMAT_POLICIES[context.remat]
+        if kept is None and context.activation_dtype != jnp.float32:
+            # Norms, RoPE and gates would be kept in float32, and cost less to compute again than to read.
+            kept = REMAT_POLICIES["keep_products"]
 
-        def apply(weights: Params, x: Array, cache: Any, depth: Array | None) -> tuple[Array, Any, Array | None]:
-            return nnx.merge(graph, weights)(x, layers.Place(context, rotate, cache, 0 if depth is None else depth))
+        def apply(weights: Params, x: Array, cache: Any) -> tuple[Array, Any, Array | None]:
+            return nnx.merge(graph, weights)(x, layers.Place(context, rotate, cache))
 
         # Under jit, unrolled layers of one kind are traced once for all.
         if kept is None:

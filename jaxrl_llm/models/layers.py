@@ -1,7 +1,8 @@
 """One decoder layer of any family, in Flax NNX.
 
 Weights have the names and the (out, in) layout of Hugging Face checkpoints, so import and export neither rename nor
-transpose. Matrices are multiplied in their own type; norms, RoPE and the residual stream are float32.
+transpose. Matrices are multiplied in their own type; norms and RoPE are computed in float32, and the residual stream
+is rounded to the compute type between layers.
 """
 
 from typing import Any, NamedTuple
@@ -29,7 +30,6 @@ class Place(NamedTuple):
     context: Pass
     rotate: Rotation
     cache: Any
-    depth: Array | int
 
 
 def _weight(shape: tuple[int, ...], *axes: str | None, use: float = 1.0) -> nnx.Param:
@@ -96,7 +96,7 @@ class Attention(nnx.Module):
         if self.q_norm is not None and self.k_norm is not None:
             query, key = self.q_norm(query), self.k_norm(key)
         query, key = place.rotate(query) * self.config.query_scale, place.rotate(key)
-        output, cache = place.context.attend(query, key, value, place.cache, place.depth, self.span)
+        output, cache = place.context.attend(query, key, value, place.cache, self.span)
         return self.o_proj(output.reshape(shape[:3])), cache
 
 
@@ -156,6 +156,6 @@ class Layer(nnx.Module):
     def __call__(self, x: Array, place: Place) -> tuple[Array, Any, Array | None]:
         context, before, after = place.context, self.pre_feedforward_layernorm, self.post_feedforward_layernorm
         attended, cache = self.self_attn(self.input_layernorm(x), place)
-        x = context.lay_out(x + (attended if before is None else self.post_attention_layernorm(attended)))
+        x = context.lay_out(x.astype(jnp.float32) + (attended if before is None else self.post_attention_layernorm(attended)))
         y, routes = self.mlp((self.post_attention_layernorm if before is None else before)(x), context)
-        return context.lay_out(x + (y if after is None else after(y))), cache, routes
+        return context.lay_out(x + (y if after is None else after(y))).astype(context.activation_dtype), cache, routes

@@ -29,9 +29,8 @@ class Weight:
 
 
 class CacheShape(NamedTuple):
-    """The attention of `depth` like layers, whose caches are one array."""
+    """One layer's attention."""
 
-    depth: int
     heads: int
     kv_heads: int
     head_width: int
@@ -56,7 +55,7 @@ class Pass:
     kernels: Kernels
     positions: Int[Array, "R L"]
     attention: Attend
-    attention_dtype: DTypeLike
+    activation_dtype: DTypeLike
     remat: str
     view: View | None = None
 
@@ -69,17 +68,16 @@ class Pass:
         key: Float[Array, "R L K H"],
         value: Float[Array, "R L K H"],
         cache: Any,
-        depth: Array | int,
         span: Span,
     ) -> tuple[Float[Array, "R L heads H"], Any]:
         rows, length, heads, width = query.shape
-        stored = CacheShape(1, heads, key.shape[2], width).stored_heads(self.kernels.layout)
+        stored = CacheShape(heads, key.shape[2], width).stored_heads(self.kernels.layout)
         if stored > key.shape[2]:
             key, value = (jnp.repeat(x, stored // x.shape[2], axis=2) for x in (key, value))
         grouped = query.reshape(rows, length, stored, -1, width)
-        grouped, key, value = (self.lay_out(x.astype(self.attention_dtype), "heads") for x in (grouped, key, value))
+        grouped, key, value = (self.lay_out(x.astype(self.activation_dtype), "heads") for x in (grouped, key, value))
         with jax.named_scope("attention"):
-            output, cache = self.attention(grouped, key, value, cache, depth, span)
+            output, cache = self.attention(grouped, key, value, cache, span)
         return output.reshape(query.shape), cache
 
 
@@ -98,7 +96,8 @@ class Network(Protocol):
     @property
     def has_experts(self) -> bool: ...
 
-    def caches(self, scan: bool) -> list[CacheShape]: ...
+    @property
+    def caches(self) -> list[CacheShape]: ...
 
     def arrange(self, params: Params, scan: bool) -> Params:
         """All or some of the weights as `hidden` takes them. Leaves may gain a leading axis, but keep a valid path."""

@@ -70,7 +70,7 @@ class Policy:
         if name not in _DTYPES:
             raise unknown("model.dtype", name, [*_DTYPES, "auto"])
         tokenizer = tokenizer.within(trees.get(network.weights, network.head).shape[0])
-        layout, backend = parallel.Layout(mesh), backend_for(mesh, kernels)
+        layout, backend = parallel.Layout(mesh), backend_for(list(mesh.devices.flat), kernels)
         return cls(network, tokenizer, layout, backend, jnp.dtype(name), value_head, folder)
 
     @property
@@ -83,8 +83,11 @@ class Policy:
 
     @functools.cached_property
     def for_sampling(self) -> "Policy":
-        """The same model in the sampler's layout. Its `cast` moves the weights there."""
-        return replace(self, layout=self.layout.for_sampling())
+        """The same model in the sampler's layout. Its `cast` moves the weights there.
+
+        Its layers are not scanned: a scan would copy each layer's weights out of a stack for every token.
+        """
+        return replace(self, layout=self.layout.for_sampling(), backend=replace(self.backend, scan_layers=False))
 
     def on(self, mesh: Mesh) -> "Policy":
         """The same model on other devices of the same kind."""
@@ -114,12 +117,12 @@ class Policy:
         return self._weights[self.network.head].shape[1]
 
     @property
-    def attention_dtype(self) -> jnp.dtype:
-        return jnp.dtype(jnp.float32) if self.backend.float32_attention else self.dtype
+    def activation_dtype(self) -> jnp.dtype:
+        return jnp.dtype(jnp.float32) if self.backend.float32_activations else self.dtype
 
     @property
     def caches(self) -> list[CacheShape]:
-        return self.network.caches(self.backend.scan_layers)
+        return self.network.caches
 
     @functools.cached_property
     def has_adapter(self) -> bool:
@@ -157,6 +160,18 @@ class Policy:
             return jax.ShapeDtypeStruct(weight.shape, dtype, sharding=self._sharding(keys, weight.shape))
 
         return trees.unflatten({keys: describe(keys, weight) for keys, weight in self._weights.items()})
+
+    @property
+    def copy_bytes(self) -> int:
+        """What `cast` adds on each device: the weights that it narrows, stacks or moves to another layout."""
+        stored, total = replace(self, layout=parallel.Layout(self.mesh)).abstract_params, 0
+        for keys, before in trees.flatten(stored).items():
+            dtype = self.dtype if before.ndim > 1 else before.dtype
+            shape = self._sharding(keys, before.shape).shard_shape(before.shape)
+            is_stacked = self.backend.scan_layers and "layers" in keys
+            if is_stacked or (dtype, shape) != (before.dtype, before.sharding.shard_shape(before.shape)):
+                total += math.prod(shape) * dtype.itemsize
+        return total
 
     def split(self, params: Params) -> tuple[Params, Params]:
         """The weights that are trained, and those that are frozen."""
@@ -223,7 +238,7 @@ class Policy:
         view: View | None = None,
     ) -> Hidden:
         """The final hidden states. `caches` has an entry for each of `self.caches`, which is handed to `attend`."""
-        context = Pass(self.kernels, positions, attend, self.attention_dtype, remat, view)
+        context = Pass(self.kernels, positions, attend, self.activation_dtype, remat, view)
         trunk = {name: part for name, part in weights.items() if name not in (*self._heads, TOWER)}
         return self.network.hidden(trunk, tokens, [None] * len(self.caches) if caches is None else caches, context)
 
@@ -264,7 +279,7 @@ class Policy:
         )
 
 
-def causal_attention(query: Array, key: Array, value: Array, cache: None, depth: Any, span: Span) -> tuple[Array, None]:
+def causal_attention(query: Array, key: Array, value: Array, cache: None, span: Span) -> tuple[Array, None]:
     """The plainest `Attend`: each row is one sequence, and all scores exist at once."""
     length = query.shape[1]
     distance = jnp.arange(length)[:, None] - jnp.arange(length)

@@ -262,10 +262,10 @@ def _attention(kernels: Kernels, groups: Int[Array, "R L"], heads: int) -> Calla
             jnp.pad(x.reshape(rows, length, heads, -1), (*spare, (0, 0), (0, 0))) for x in (query, key, value)
         )
         dtype, query = (
-            jnp.float32 if backend.float32_attention else dtype,
+            jnp.float32 if backend.float32_activations else dtype,
             query[:, :, :, None] * query.shape[-1] ** -0.5,
         )
-        found, _ = packed(query.astype(dtype), key.astype(dtype), value.astype(dtype), None, 0, Span())
+        found, _ = packed(query.astype(dtype), key.astype(dtype), value.astype(dtype), None, Span())
         return found[:, :length].reshape(rows, length, -1)
 
     return attend

@@ -53,7 +53,7 @@ def wrap(
 
     weights = trees.unflatten({keys: describe(keys, parameter) for keys, parameter in nnx.to_flat_state(state)})
     network = _Wrapped(graph, constants, weights, names[head])
-    network.caches(scan=False)  # Checks the contract now, not in the middle of a step.
+    _ = network.caches  # Checks the contract now, not in the middle of a step.
     policy = Policy.create(network, tokenizer, dtype, mesh, kernels, value_head)
 
     def place(keys: trees.Keys, value: Array) -> Array:
@@ -74,11 +74,8 @@ class _Wrapped:
     logit_softcap = None
     has_experts = False
 
-    def caches(self, scan: bool) -> list[CacheShape]:
-        return self._caches
-
     @functools.cached_property
-    def _caches(self) -> list[CacheShape]:
+    def caches(self) -> list[CacheShape]:
         shapes = []
 
         def attend(query: Array, key: Array, value: Array, **settings: Any) -> Array:
@@ -89,7 +86,7 @@ class _Wrapped:
                 "`attend` takes a query [rows, length, heads, width], and a key and value of that shape whose heads "
                 f"divide the query's. It got {query.shape}, {key.shape} and {value.shape}.",
             )
-            shapes.append(CacheShape(1, query.shape[2], *key.shape[2:]))
+            shapes.append(CacheShape(query.shape[2], *key.shape[2:]))
             return query
 
         def run(params: Params, tokens: Array) -> Array:
@@ -123,7 +120,7 @@ class _Wrapped:
             softcap: float | None = None,
         ) -> Array:
             scaled = query * (query.shape[-1] ** -0.5 if scale is None else scale)
-            output, cache = context.attend(scaled, key, value, caches[len(updated)], 0, Span(window, softcap))
+            output, cache = context.attend(scaled, key, value, caches[len(updated)], Span(window, softcap))
             updated.append(cache)
             return output.astype(query.dtype)
 

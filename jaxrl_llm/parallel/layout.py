@@ -59,11 +59,16 @@ class Layout:
         return jax.tree.map(lambda x: jax.lax.with_sharding_constraint(x, self.sharding(np.shape(x), axes)), tree)
 
     def per_shard(
-        self, function: Callable[..., Any], inputs: Sequence[tuple[Any, Axes]], output: Axes, sum_over: Axes = ()
+        self,
+        function: Callable[..., Any],
+        inputs: Sequence[tuple[Any, Axes]],
+        output: Axes | list[Axes],
+        sum_over: Axes = (),
     ) -> Any:
         """Calls `function` on each device with its own piece of the `inputs`, which are (pytree, axes) pairs.
 
         Kernels need this, since XLA cannot partition them, and loops gain from it: each device stops when it is done.
+        `output` has the axes of its result, or for a tuple of results a list of each one's.
         The results of devices that differ along the logical axes `sum_over` are added up.
         """
         arguments = [tree for tree, _ in inputs]
@@ -78,12 +83,12 @@ class Layout:
         def run(*pieces: Any) -> Any:
             return jax.lax.psum(function(*pieces), summed) if summed else function(*pieces)
 
-        *in_specs, out_specs = (
-            _spec([found.get(axis, ()) for axis in axes]) for axes in (*(axes for _, axes in inputs), output)
-        )
-        return jax.shard_map(run, mesh=self.mesh, in_specs=tuple(in_specs), out_specs=out_specs, check_vma=False)(
-            *arguments
-        )
+        def spec(axes: Any) -> PartitionSpec:
+            return _spec([found.get(axis, ()) for axis in axes])
+
+        in_specs = tuple(spec(axes) for _, axes in inputs)
+        out_specs = tuple(map(spec, output)) if isinstance(output, list) else spec(output)
+        return jax.shard_map(run, mesh=self.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)(*arguments)
 
     def _mesh_axes(self, shape: Sequence[int], axes: Axes) -> list[tuple[str, ...]]:
         free = {name: size for name, size in self.mesh.shape.items() if size > 1}

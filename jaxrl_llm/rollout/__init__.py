@@ -1,7 +1,5 @@
 """The jitted sampler, its key/value cache, and episodes of several turns."""
 
-from jaxrl_llm.rollout.cache import Cache as Cache
-from jaxrl_llm.rollout.cache import prefill as prefill
 from jaxrl_llm.rollout.demonstrations import demonstrated
 from jaxrl_llm.rollout.environments import ArrayEnvironment, ArrayFeedback, Environment, Episodes, Feedback
 from jaxrl_llm.rollout.episodes import Player

@@ -1,136 +1,195 @@
-"""The key/value cache, and prefill."""
+"""The paged key/value cache of all layers, and the two ways to fill it: prefill and decoding.
 
-from dataclasses import dataclass
+Each of the D shards of rows has a pool of its own. Arrays here have the shard as their first axis, and pages, rows and
+sequences are counted within a shard.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
-from jaxrl_llm import kernels
-from jaxrl_llm.kernels import CACHE_AXES, LayerCache
-from jaxrl_llm.masked import widened
+from jaxrl_llm.kernels import CACHE_AXES, NO_PAGE, Addresses, LayerCache, Prefixes, Segment
+from jaxrl_llm.masked import first_places
 from jaxrl_llm.models import Policy
+from jaxrl_llm.models.network import Hidden
 from jaxrl_llm.models.views import View, look
-from jaxrl_llm.types import Params, Prompts, Span
+from jaxrl_llm.types import Params, Prompts
+
+Cache: TypeAlias = list[LayerCache]
+Inputs: TypeAlias = Callable[[Int[Array, "D R"], Int[Array, "D R N"]], tuple[Int[Array, "D R N"], View | None]]
+"""`inputs(sequence, at)` gives the tokens at some places of some sequences, and their view with D x R rows."""
+
+_PAGES_MOVED_TOGETHER = 16
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class Cache:
-    """The keys and values of R sequences."""
+class Sequences(NamedTuple):
+    """The Q prompts and responses of each shard."""
 
-    layers: list[LayerCache]
-    length: Int[Array, "R"]
-
-    @classmethod
-    def empty(cls, policy: Policy, rows: int, capacity: int, block: int | None = None) -> "Cache":
-        size, layers = min(block or policy.backend.prompt_cache, capacity), []
-        for shape in policy.caches:
-            heads = shape.stored_heads(policy.layout)
-            zeros = jnp.zeros(
-                (shape.depth, -(-capacity // size), rows, heads, size, shape.head_width), policy.attention_dtype
-            )
-            layers.append(LayerCache(zeros, zeros))
-        return cls(layers, jnp.zeros(rows, jnp.int32)).lay_out(policy)
-
-    def lay_out(self, policy: Policy) -> "Cache":
-        return Cache(policy.layout.constrain(self.layers, *CACHE_AXES), self.length)
-
-    def take(self, policy: Policy, rows: Int[Array, "S"]) -> "Cache":
-        """The sequences in `rows`, each of which must stay on its shard, so that no cache crosses between devices."""
-
-        def local(layers: list[LayerCache], rows: Array) -> list[LayerCache]:
-            # Row by row: for a gather the TPU compiler would make two more copies of the cache.
-            def move(index: Array, taken: list[LayerCache]) -> list[LayerCache]:
-                def one(new: Array, old: Array) -> Array:
-                    row = jax.lax.dynamic_slice_in_dim(old, rows[index] % old.shape[2], 1, axis=2)
-                    return jax.lax.dynamic_update_slice_in_dim(new, row, index, axis=2)
-
-                return jax.tree.map(one, taken, layers)
-
-            empty = jax.tree.map(lambda x: jnp.zeros((*x.shape[:2], len(rows), *x.shape[3:]), x.dtype), layers)
-            return jax.lax.fori_loop(0, len(rows), move, empty)
-
-        layers = policy.layout.per_shard(local, [(self.layers, CACHE_AXES), (rows, ("rows",))], CACHE_AXES)
-        return Cache(layers, self.length[rows])
-
-    def give(self, policy: Policy, rows: Int[Array, "S"], other: "Cache") -> "Cache":
-        """The opposite of `take`, for one row of each shard. The lengths stay as they were."""
-
-        def local(layers: list[LayerCache], row: Array, new: list[LayerCache]) -> list[LayerCache]:
-            return jax.tree.map(
-                lambda x, y: jax.lax.dynamic_update_slice_in_dim(x, y, row[0] % x.shape[2], 2), layers, new
-            )
-
-        inputs = [(self.layers, CACHE_AXES), (rows, ("rows",)), (other.layers, CACHE_AXES)]
-        return Cache(policy.layout.per_shard(local, inputs, CACHE_AXES), self.length)
-
-    def put(self, rows: Int[Array, "S"], other: "Cache") -> "Cache":
-        """Replaces `rows` with the sequences of `other`; rows out of range are dropped."""
-        layers = jax.tree.map(lambda x, new: x.at[:, :, rows].set(new, mode="drop"), self.layers, other.layers)
-        return Cache(layers, self.length.at[rows].set(other.length, mode="drop"))
+    table: Int[Array, "D Q W"]
+    length: Int[Array, "D Q"]
+    prompt: Int[Array, "Q"] | None = None
+    """The sequence that each continues, or -1. None if only prompts are prefilled."""
 
 
+def empty_cache(policy: Policy, segments: Sequence[int]) -> Cache:
+    """With so many pages in each segment of each shard."""
+    shards, layers = policy.layout.count("rows"), []
+    for shape in policy.caches:
+        page = shape.stored_heads(policy.layout), policy.backend.page, shape.head_width
+        zeros = [jnp.zeros((shards * pages, *page), policy.activation_dtype) for pages in segments]
+        layers.append(LayerCache(tuple(Segment(x, x) for x in zeros)))
+    return lay_out(policy, layers)
+
+
+def lay_out(policy: Policy, cache: Cache) -> Cache:
+    return policy.layout.constrain(cache, *CACHE_AXES)
+
+
+def extend(
+    policy: Policy,
+    weights: Params,
+    cache: Cache,
+    tokens: Int[Array, "D R L"],
+    addresses: Addresses,
+    view: View | None = None,
+    reach: int | None = None,
+) -> Hidden:
+    """Runs the model on L tokens of each row, and adds them to the cache. The result has D x R rows.
+
+    Args:
+        weights: from `policy.cast`.
+        addresses: with the shard as a further first axis of each array.
+        reach: for decoding, as in `kernels.cached_attention`.
+    """
+    positions = addresses.at
+    if prefixes := addresses.prefixes:
+        positions += of_shard(prefixes.length, prefixes.seat // prefixes.readers.shape[2])[..., None]
+    tokens, positions, addresses = policy.layout.constrain(_rows((tokens, positions, addresses)), "rows")
+    hidden = policy.hidden(weights, tokens, positions, policy.kernels.cached_attention(addresses, reach), cache, view=view)
+    return hidden._replace(caches=lay_out(policy, hidden.caches))
+
+
+def shared_prefixes(
+    table: Int[Array, "D F W"], length: Int[Array, "D F"], seat: Int[Array, "D R"], members: int
+) -> Prefixes:
+    """For rows that sit at F prompts, `members` to each. An idle row's seat lies past the last."""
+    shards, count = length.shape
+    shard, rows = jnp.arange(shards)[:, None], jnp.arange(seat.shape[1])
+    readers = jnp.full((shards, count * members), -1).at[shard, seat].set(rows, mode="drop")
+    readers = readers.reshape(shards, count, members)
+    return Prefixes(table, jnp.where((readers >= 0).any(axis=2), length, 0), seat, jnp.maximum(readers, 0))
+
+
+def own_prefixes(table: Int[Array, "D R W"], length: Int[Array, "D R"]) -> Prefixes:
+    """For rows that each read a prompt by themselves."""
+    rows = jnp.broadcast_to(jnp.arange(length.shape[1]), length.shape)
+    return Prefixes(table, length, rows, rows[..., None])
+
+
+@jax.named_scope("prefill")
 def prefill(
     policy: Policy,
     weights: Params,
     cache: Cache,
-    tokens: Int[Array, "R L"],
-    length: Int[Array, "R"],
-    before: Cache | None = None,
-    view: View | None = None,
-) -> tuple[Cache, Float[Array, "R D"]]:
-    """Appends the first `length` of each row's `tokens` to `cache`, which may hold earlier ones and must have room.
+    sequences: Sequences,
+    unfilled: Bool[Array, "D Q W"],
+    inputs: Inputs,
+    last: Float[Array, "D Q width"] | None = None,
+) -> tuple[Cache, Float[Array, "D Q width"] | None]:
+    """Fills the `unfilled` pages, a few at a time, each as a row. Prompts must come before what continues them.
 
-    `weights` are from `policy.cast`. It works a chunk at a time and stops after the longest row. Also returns the
-    hidden state of each row's last new token (0 if it has none). Each row continues that of `before`, if that is given.
-    `view` is that of `tokens`.
+    Rows may be neighbours in one sequence, since a layer stores all rows' keys before any attends. So the only padding
+    is at the end of a page. If `last` is given, it gets the hidden state of each sequence's last token.
     """
-    shift = 0 if before is None else before.length[:, None]
-    rows, width = tokens.shape
-    size = min(policy.backend.prefill, width)
-    whole = jax.tree.map(
-        lambda x: widened(jnp.asarray(x), (rows, kernels.round_up(width, size), *x.shape[2:])), (tokens, view)
+    shards, count, blocks = unfilled.shape
+    size, shard = policy.backend.page, jnp.arange(shards)[:, None]
+
+    def fill(entry: Array, is_real: Array, carry: tuple[Cache, Any]) -> tuple[Cache, Any]:
+        cache, last = carry
+        sequence, block = jnp.divmod(entry, blocks)
+        length = of_shard(sequences.length, sequence)[..., None] * is_real[..., None]
+        at = block[..., None] * size + jnp.arange(size)
+        prefixes = None
+        if sequences.prompt is not None:
+            prompt = sequences.prompt[sequence]
+            before = jnp.where(is_real & (prompt >= 0), of_shard(sequences.length, prompt), 0)
+            prefixes = own_prefixes(of_shard(sequences.table, prompt), before)
+        addresses = Addresses(of_shard(sequences.table, sequence), jnp.where(at < length, at, -1), prefixes)
+        tokens, view = inputs(sequence, at)
+        hidden = extend(policy, weights, cache, tokens, addresses, view)
+        if last is not None:
+            states = jnp.where((at == length - 1)[..., None], hidden.states.reshape(*at.shape, -1), 0)
+            last = last.at[shard, sequence].add(states.sum(axis=2))
+        return hidden.caches, last
+
+    return _in_batches(unfilled, min(policy.backend.prefill_pages, count * blocks), fill, (cache, last))
+
+
+def prompt_inputs(prompts: Prompts, row: Int[Array, "D R"], at: Int[Array, "D R N"]) -> tuple[Array, View | None]:
+    """`Inputs` from some rows of a batch, whose images have been through `policy.see`."""
+    tokens = prompts.tokens.at[row[..., None], at].get(mode="clip")
+    return tokens, look(prompts.images, prompts.tokens.shape[1], row.reshape(-1, 1), _rows(at))
+
+
+def last_states(policy: Policy, weights: Params, prompts: Prompts) -> Float[Array, "B width"]:
+    """The hidden state after each prompt, whose images have been through `policy.see`. Padding costs nothing."""
+    shards, (count, width) = policy.layout.count("rows"), prompts.tokens.shape
+    each, blocks = -(-count // shards), -(-width // policy.backend.page)
+    rows = jnp.arange(shards * each).reshape(shards, each)
+    length = prompts.length.at[rows].get(mode="fill", fill_value=0)
+    table = jnp.broadcast_to(jnp.arange(each * blocks).reshape(each, blocks), (shards, each, blocks))
+    _, last = prefill(
+        policy,
+        weights,
+        empty_cache(policy, [each * blocks]),
+        Sequences(table, length),
+        jnp.arange(blocks) * policy.backend.page < length[..., None],
+        lambda sequence, at: prompt_inputs(prompts, of_shard(rows, sequence), at),
+        jnp.zeros((shards, each, policy.width), jnp.float32),
     )
-
-    def extend(chunk: Array, carry: tuple[list[LayerCache], Array]) -> tuple[list[LayerCache], Array]:
-        layers, last = carry
-        offsets = chunk * size + jnp.arange(size)
-        positions = jnp.where(offsets < length[:, None], cache.length[:, None] + offsets, -1)
-
-        def attend(
-            query: Array, key: Array, value: Array, both: tuple, depth: Array | int, span: Span
-        ) -> tuple[Array, tuple]:
-            layer = policy.kernels.write_to_cache(both[0], depth, key, value, positions)
-            query = query.swapaxes(1, 2)
-            flat, at = (
-                query.reshape(*query.shape[:2], -1, query.shape[-1]),
-                jnp.repeat(positions, query.shape[3], axis=1),
-            )
-            partial = both[1] and policy.kernels.attend_to_cache(
-                flat, both[1], depth, span, at + shift, jnp.asarray(shift)
-            )
-            partial = policy.kernels.attend_to_cache(flat, layer, depth, span, at, at + 1, partial)
-            return partial.output().reshape(query.shape).swapaxes(1, 2), (layer, both[1])
-
-        new, seen = jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, chunk * size, size, axis=1), whole)
-        pairs = list(zip(layers, [None] * len(layers) if before is None else before.layers, strict=True))
-        hidden, pairs, _ = policy.hidden(weights, new, positions + shift, attend, pairs, view=seen)
-        layers = [layer for layer, _ in pairs]
-        is_last = offsets == length[:, None] - 1
-        return Cache(layers, length).lay_out(policy).layers, last + jnp.where(is_last[..., None], hidden, 0).sum(axis=1)
-
-    start = (cache.layers, jnp.zeros((rows, policy.width), jnp.float32))
-    with jax.named_scope("chunks"):
-        layers, last = jax.lax.fori_loop(0, -(-length.max() // size), extend, start)
-    return Cache(layers, cache.length + length), last
+    return _rows(last)[:count]
 
 
-def prefill_prompts(
-    policy: Policy, weights: Params, prompts: Prompts, rows: Int[Array, "R"], length: Int[Array, "R"]
-) -> tuple[Cache, Float[Array, "R D"]]:
-    """`prefill` of the start of some prompts, into a new cache. Their images have been through `policy.see`."""
-    rows, width = rows.clip(max=len(prompts.length) - 1), prompts.tokens.shape[1]
-    view = look(prompts.images, width, rows[:, None], jnp.broadcast_to(jnp.arange(width), (len(rows), width)))
-    return prefill(policy, weights, Cache.empty(policy, len(rows), width), prompts.tokens[rows], length, view=view)
+@jax.named_scope("moves")
+def move_pages(
+    policy: Policy, cache: Cache, moved: Bool[Array, "D Q W"], old: Int[Array, "D Q W"], new: Int[Array, "D Q W"]
+) -> Cache:
+    """Copies the `moved` entries' pages from where the `old` table has them to where the `new` one does, in place."""
+
+    def move_in_shard(cache: Cache, sources: Array, targets: Array) -> Cache:
+        return [layer.move(sources, targets) for layer in cache]
+
+    def move(entry: Array, is_real: Array, cache: Cache) -> Cache:
+        pages = (jnp.where(is_real, of_shard(x.reshape(len(x), -1), entry), NO_PAGE) for x in (old, new))
+        inputs = [(cache, CACHE_AXES), *((x.reshape(-1), ("rows",)) for x in pages)]
+        return policy.layout.per_shard(move_in_shard, inputs, CACHE_AXES)
+
+    return _in_batches(moved, _PAGES_MOVED_TOGETHER, move, cache)
+
+
+def of_shard(table: Array, index: Array) -> Array:
+    """`table[d, index[d]]` for each shard d. An index out of range gives some other entry."""
+    shard = jnp.arange(len(table)).reshape(-1, *[1] * (index.ndim - 1))
+    return jnp.asarray(table).at[shard, index].get(mode="clip")
+
+
+def _in_batches(marked: Bool[Array, "D Q W"], size: int, body: Callable[[Array, Array, Any], Any], start: Any) -> Any:
+    """Folds `body(entry, is_real, carry)` over each shard's `marked` entries, counted along Q x W, `size` at a time."""
+    marked = marked.reshape(len(marked), -1)
+    count = marked.sum(axis=1, keepdims=True)
+    entries = jax.vmap(lambda x: first_places(x, len(x)))(marked)
+
+    def turn(number: Array, carry: Any) -> Any:
+        place = jnp.broadcast_to(number * size + jnp.arange(size), (len(marked), size))
+        return body(jnp.where(place < count, of_shard(entries, place), 0), place < count, carry)
+
+    return jax.lax.fori_loop(0, -(-count.max() // size), turn, start)
+
+
+def _rows(tree: Any) -> Any:
+    """From `[D, R, ...]` to `[D x R, ...]`."""
+    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), tree)

@@ -1,4 +1,4 @@
-"""Episodes that the host drives. Each keeps its slot and its cache, and waits for its own tools alone."""
+"""Episodes that the host drives. Each keeps its slot and its pages, and waits for its own tools alone."""
 
 import collections
 from collections.abc import Callable, Sequence
@@ -17,13 +17,15 @@ from jaxrl_llm.models import Policy
 from jaxrl_llm.models.views import View
 from jaxrl_llm.parallel import hosts
 from jaxrl_llm.rollout.acting import Actors, Reply
+from jaxrl_llm.rollout.cache import Sequences
 from jaxrl_llm.rollout.environments import Environment, Episodes
+from jaxrl_llm.rollout.quotas import Quotas
 from jaxrl_llm.rollout.sampling import Sampling
 from jaxrl_llm.rollout.sizes import Sizes
-from jaxrl_llm.rollout.slots import Seats, Slots
+from jaxrl_llm.rollout.slots import CHUNK, Draws, Seats, Slots
 from jaxrl_llm.rollout.tables import alike, doubled, padded, to_rollout
 from jaxrl_llm.rollout.transcripts import Episode, Turn
-from jaxrl_llm.types import SPAN_REWARDS, Params, Prompts, Rollout, Stop
+from jaxrl_llm.types import CUTOFFS, SPAN_REWARDS, Params, Prompts, Rollout, Stop
 
 
 @dataclass(frozen=True)
@@ -44,14 +46,16 @@ class Manner:
 @dataclass
 class _Running:
     number: int
-    """Its page times the group size, and its place among those that share that page."""
+    """Its context's number times the group size, and its place among those that share that context."""
+    seat: int
+    """Its place in its shard's queue."""
     episode: Episode
     """As it was when its present turn began, or when it was seated."""
     inputs: list[int]
     """The last token of its context, and then all that it has gained."""
     room: int
     said: bytes = b""
-    sampled: list[tuple[int, float, dict[int, float]]] = field(default_factory=list)
+    sampled: list[tuple[int, float, float, dict[int, float]]] = field(default_factory=list)
     cached: int = 0
     count: int = 0
     waits: bool = False
@@ -62,12 +66,25 @@ class _Running:
     """The images among the inputs that are not yet cached, until they are in `view`."""
     view: View | None = None
     """Of those inputs."""
+    images: Placed = Placed()  # noqa: RUF009
+    """All those among the inputs."""
+
+    @property
+    def wanted(self) -> int:
+        """The tokens that its pages must hold for it to go on."""
+        return len(self.inputs) - 1 + CHUNK
+
+    def forget(self, shift: int) -> None:
+        """It has lost its pages, and is prefilled again from its context, which has this `shift`."""
+        self.cached, self.shift = 0, shift
+        self.unseen, self.view = self.images, None
 
 
 class Player:
     """`player(params, prompts, examples, key)` plays `sampling.group_size` episodes from each prompt. It is not pure.
 
-    The nth episode runs in slot n modulo their number, so neither tokens nor rounding depend on how long tools take.
+    A shard's nth episode runs in its slot n modulo their number, and pages go by quota. So neither tokens nor rounding
+    depend on how long tools take.
     """
 
     def __init__(self, policy: Policy, sampling: Sampling, episodes: Episodes | None) -> None:
@@ -95,6 +112,7 @@ class Player:
             sampling.max_new_tokens,
             settings,
             version,
+            [CUTOFFS] * sampling.replay_cutoff,
         )
 
     def play(
@@ -110,26 +128,44 @@ class Player:
         Caches come in few sizes: the rows of `shape` or as many as there are slots, by its width or a doubling of it.
         """
         sampling, tokenizer, (rows, width) = self._slots.sampling, self._slots.policy.tokenizer, shape
-        sizes = Sizes.of(self._slots.policy, sampling, rows)
         waiting = (x for x in starts if not x.stop)
-        pages = alike(
+        groups = alike(
             waiting, lambda x: (x.row, x.prompt, x.tokens, images_of(x.shown), x.images_seen), sampling.group_size
         )
-        rows, played = rows if len(pages) <= rows else max(rows, sizes.slots), list[Episode]()
-        for first in range(0, len(pages), rows):
-            contexts = [page[0].prompt + page[0].tokens for page in pages[first : first + rows]]
-            contexts += [()] * (rows - len(contexts))
+        if len(groups) > rows:
+            sizes = self.sizes(rows, width)
+            rows = max(rows, sizes.shards * sizes.slots)
+        first, played = 0, list[Episode]()
+        while first < len(groups):
+            contexts = [x.prompt + x.tokens for x, *_ in groups[first : first + rows]]
+            longest = doubled(width, max(map(len, contexts)))
+            sizes = self.sizes(rows, longest)
+            count = self._fitting(sizes, list(map(len, contexts)), rows)
+            wave, contexts = groups[first : first + count], contexts[:count] + [()] * (rows - count)
             length: Any = np.array(list(map(len, contexts)), np.int32)
-            placed = [
-                x.images_shown(tokenizer).then(x.images_seen, len(x.prompt)) for x, *_ in pages[first : first + rows]
-            ]
+            placed = [x.images_shown(tokenizer).then(x.images_seen, len(x.prompt)) for x, *_ in wave]
             images = tokenizer.sight.stack(placed, (rows,)) if any(x.at for x in placed) else None
-            prompts = Prompts(
-                padded(contexts, doubled(width, int(length.max())), np.int32), length, length, images=images
-            )
-            played += self._wave(params, pages[first : first + rows], prompts, sizes, key, first, manner or Manner())
+            prompts = Prompts(padded(contexts, longest, np.int32), length, length, images=images)
+            played += self._wave(params, wave, prompts, sizes, key, first, manner or Manner())
+            first += count
         found = iter(played)
         return [x if x.stop else next(found) for x in starts]
+
+    def sizes(self, rows: int, width: int) -> Sizes:
+        """For so many contexts, padded to `width`."""
+        return Sizes.of(self._slots.policy, self._slots.sampling, rows, width, on_host=True)
+
+    def _dealt(self, sizes: Sizes, lengths: Sequence[int], rows: int) -> tuple[np.ndarray, np.ndarray]:
+        """For each group of each shard: its context's number, and how many of its tokens belong in the cache."""
+        group_size = self._slots.sampling.group_size
+        contexts = sizes.dealt(rows, group_size)[..., 0] // group_size
+        return contexts, np.maximum(padded([lengths], rows + 1, np.int32)[0, contexts] - 1, 0)
+
+    def _fitting(self, sizes: Sizes, lengths: Sequence[int], rows: int) -> int:
+        """How many of the first contexts the pool holds at once."""
+        contexts, cached = self._dealt(sizes, lengths, rows)
+        is_too_many = np.cumsum(-(-cached // sizes.page), axis=1) > sizes.prompt_pages
+        return int(contexts.min(where=is_too_many, initial=len(lengths)))
 
     def ready(self, seated: list[_Running | None]) -> list[_Running | None]:
         """For each slot, the episode that goes on now."""
@@ -146,52 +182,65 @@ class Player:
         manner: Manner,
     ) -> list[Episode]:
         sampling, tokenizer = self._slots.sampling, self._slots.policy.tokenizer
+        queued = sizes.dealt(len(prompts.length), sampling.group_size).reshape(sizes.shards, -1).tolist()
+        seats = {number: seat for own in queued for seat, number in enumerate(own)}
         running = {
-            (number := page * sampling.group_size + place): _Running(
-                number, x, [(x.prompt + x.tokens)[-1]], sampling.max_new_tokens - len(x.tokens)
+            (number := context * sampling.group_size + place): _Running(
+                number, seats[number], x, [(x.prompt + x.tokens)[-1]], sampling.max_new_tokens - len(x.tokens)
             )
-            for page, group in enumerate(groups)
+            for context, group in enumerate(groups)
             for place, x in enumerate(group)
         }
-        queues = [collections.deque([*running.values()][slot :: sizes.slots]) for slot in range(sizes.slots)]
+        shares = [[running[number] for number in own if number in running] for own in queued]
+        queues = [collections.deque(own[slot :: sizes.slots]) for own in shares for slot in range(sizes.slots)]
         actors = Actors(self._episodes, sampling.group_size) if self._episodes else None
-        weights, pages, cache, shifts = self._slots.start(params, prompts, sizes.slots)
+        cached: Any = self._dealt(sizes, prompts.length.tolist(), len(prompts.length))[1]
+        pool = Quotas(sizes, cached, sampling.max_new_tokens)
+        contexts = Sequences(pool.prompts[..., : -(-prompts.tokens.shape[1] // sizes.page)], cached)
+        weights, cache, shifts = self._slots.start(params, prompts, contexts, sizes)
         shifts = np.zeros(len(groups)) if shifts is None else hosts.awaited(shifts)
-        self.prefilled += int(np.maximum(prompts.length - 1, 0).sum())
+        draws = Draws(key, np.int32(first), np.bool_(manner.greedy))  # type: ignore[arg-type]
+        self.prefilled += int(cached.sum())
         for x in running.values():
             x.shift = int(shifts[x.number // sampling.group_size])
             if x.episode.turns and (turn := x.episode.turns[-1]).is_open:
                 x.said = b"".join(tokenizer.token_bytes[token] for token in turn.tokens[:-1])
                 self._has_ended(x, turn.tokens[-1], actors, manner)
 
-        while any(queues):
-            ready = self.ready([queue[0] if queue else None for queue in queues])
-            cache = self._feed(weights, pages, cache, ready, sizes.shards)
+        while seated := _next_in_line(queues, pool):
+            able = enumerate(self.ready([seated.get(slot) for slot in range(len(queues))]))
+            ready = [x if x and pool.grant(slot, x.wanted) else None for slot, x in able]
             if any(ready):
-                seats = _seats(ready, first, manner.greedy)
-                cache, *drawn = self._slots.sample(weights, pages, cache, seats, key, manner.alternatives)
-                for seated, *chunk in zip(ready, *(x.tolist() for x in hosts.awaited(drawn)), strict=True):
-                    if seated:
-                        self._take(seated, *chunk, actors, manner)
+                cache = self._feed(weights, cache, contexts, ready, pool, sizes)
+                shapes = sizes, pool.segments_in_use(), manner.alternatives
+                cache, *drawn = self._slots.sample(weights, cache, contexts, _seats(ready, pool), draws, *shapes)
+                for one, *chunk in zip(ready, *(x.tolist() for x in hosts.awaited(drawn)), strict=True):
+                    if one:
+                        self._take(one, *chunk, actors, manner)
+            elif not any(x.waits for x in seated.values()):
+                in_order = sorted(seated, key=lambda slot: (not seated[slot].cached, seated[slot].number))
+                for slot in pool.share_out([(slot, seated[slot].wanted) for slot in in_order]):
+                    seated[slot].forget(int(shifts[seated[slot].number // sampling.group_size]))
+                continue
             for number, reply in actors.receive(wait=not any(ready)) if actors else ():
                 self._observe(running[number], reply, manner)
-            for queue in queues:
-                while queue and queue[0].is_over:
-                    queue.popleft()
         return [x.episode for x in running.values()]
 
-    def _feed(self, weights: Params, pages: Any, cache: Any, ready: list[_Running | None], shards: int) -> Any:
-        """Brings each cache up to its episode's last token."""
-        each, width = len(ready) // shards, min(self._slots.policy.backend.prefill, self._slots.sampling.max_new_tokens)
+    def _feed(
+        self, weights: Params, cache: Any, contexts: Sequences, ready: list[_Running | None], pool: Quotas, sizes: Sizes
+    ) -> Any:
+        """Brings each slot's pages up to its episode's last token."""
+        shards, each = sizes.shards, sizes.slots
+        width = min(self._slots.policy.backend.observation, self._slots.sampling.max_new_tokens)
         while behind := {slot // each: (slot, x) for slot, x in enumerate(ready) if x and x.cached < len(x.inputs) - 1}:
-            slots, seats = np.arange(shards, dtype=np.int32) * each, _seats(ready)
+            slots, seats = np.arange(shards, dtype=np.int32) * each, _seats(ready, pool)
             tokens, length = np.zeros((shards, width), np.int32), np.zeros(shards, np.int32)
             view = self._views(weights, {shard: seated for shard, (_, seated) in behind.items()}, tokens.shape)
             for shard, (slot, seated) in behind.items():
                 new = seated.inputs[seated.cached : -1][:width]
                 slots[shard], tokens[shard, : len(new)], length[shard] = slot, new, len(new)
                 seated.cached += len(new)
-            cache = self._slots.extend(weights, pages, cache, slots, seats, tokens, length, view)
+            cache = self._slots.extend(weights, cache, contexts, seats, slots, tokens, length, view, sizes)
             self.prefilled += int(length.sum())
         return cache
 
@@ -217,9 +266,9 @@ class Player:
 
     def _take(self, x: _Running, *chunk: Any) -> None:
         *drawn, actors, manner = chunk
-        for token, logprob, ids, chances in zip(*drawn, strict=True):
+        for token, logprob, cutoff, ids, chances in zip(*drawn, strict=True):
             x.inputs.append(token)
-            x.sampled.append((token, logprob, dict(zip(ids, chances, strict=True))))
+            x.sampled.append((token, logprob, cutoff, dict(zip(ids, chances, strict=True))))
             x.cached, x.count, x.room, self.sampled = x.cached + 1, x.count + 1, x.room - 1, self.sampled + 1
             if self._has_ended(x, token, actors, manner):
                 return
@@ -238,9 +287,11 @@ class Player:
             turn,
             tokens=turn.tokens + tuple(new[0] for new in x.sampled),
             logprobs=turn.logprobs + tuple(new[1] for new in x.sampled),
-            alternatives=turn.alternatives + tuple(new[2] for new in x.sampled if manner.alternatives),
+            alternatives=turn.alternatives + tuple(new[3] for new in x.sampled if manner.alternatives),
             is_open=bool(actors) or not ends,
         )
+        if self._slots.sampling.replay_cutoff:
+            turn = turn.noting(**{CUTOFFS: [new[2] for new in x.sampled]})
         x.waits = ends and bool(actors) and manner.replies
         stop = (
             Stop.ABSENT
@@ -268,7 +319,9 @@ class Player:
         turn = replace(
             turn, is_open=False, observation=seen, images=images, reward=reply.reward, measures=reply.measures
         )
-        x.unseen = Placed().then(turn.tokenizer.placed(images, seen), 1)  # The turn's last token is not cached either.
+        placed = turn.tokenizer.placed(images, seen)
+        x.unseen = Placed().then(placed, 1)  # The turn's last token is not cached either.
+        x.images = x.images.then(placed, len(x.inputs))
         x.episode = x.episode.with_turns(
             [*turns, turn.noting(**{SPAN_REWARDS: reply.spans}) if reply.spans else turn], stop
         )
@@ -302,8 +355,16 @@ def openings(
     ]
 
 
-def _seats(ready: list[_Running | None], first: int = 0, greedy: bool = False) -> Seats:
-    rows = [(x.number, x.cached, x.inputs[-1]) if x else (0, 0, 0) for x in ready]
-    columns: list[Any] = [*np.array(rows, np.int32).T, np.array([x is not None for x in ready])]
-    columns += [np.array([x.shift if x else 0 for x in ready], np.int32), np.int32(first), np.bool_(greedy)]
+def _next_in_line(queues: list[collections.deque[_Running]], pool: Quotas) -> dict[int, _Running]:
+    """By slot, the episode that is seated once those that are over have left."""
+    for slot, queue in enumerate(queues):
+        while queue and queue[0].is_over:
+            queue.popleft()
+            pool.release(slot)
+    return {slot: queue[0] for slot, queue in enumerate(queues) if queue}
+
+
+def _seats(ready: list[_Running | None], pool: Quotas) -> Seats:
+    rows = [(x.number, x.seat, x.cached, x.inputs[-1], x.shift) if x else (0,) * 5 for x in ready]
+    columns: list[Any] = [*np.array(rows, np.int32).T, np.array([x is not None for x in ready]), pool.table.copy()]
     return Seats(*columns)

@@ -1,11 +1,13 @@
 """How responses are sampled, and the choice of one token."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike
 from jaxtyping import Float, Int
 
 from jaxrl_llm import kernels
@@ -19,41 +21,83 @@ class Sampling:
     temperature: float = 1.0
     """0 is greedy."""
     top_k: int = 0
-    """0 is off. Like `top_p` it biases training: recorded log-probabilities are those of the whole distribution."""
+    """0 is off. Like `top_p` it biases training, unless `replay_cutoff` is on."""
     top_p: float = 1.0
     stop_ids: tuple[int, ...] = ()
     """Tokens that end a response, besides the model's own."""
     slots: int | None = None
-    """How many responses are decoded at once; a finished one makes room for the next. None suits the device."""
+    """The most responses that are decoded at once; a finished one makes room for the next. None suits the device."""
     narrowings: int = 2
-    """How often the slots are halved as the last responses finish. Each halving compiles the model once more."""
+    """How many cheaper forms of the decoding step serve when few tokens are cached. Each compiles the model again."""
+    _: KW_ONLY
+    cache_tokens: int | None = None
+    """The most tokens in the cache, on all devices together. None suits the device's memory.
+
+    It always has room for one prompt and one response in each shard of rows, and never more than the slots can fill.
+    """
+    replay_cutoff: bool = False
+    """Whether the trainer cuts each token's distribution off where `top_k` and `top_p` did, which makes them unbiased.
+
+    The policy's log-probabilities, in the sampler and in the trainer, are then those of the truncated distribution.
+    """
 
     def __post_init__(self) -> None:
-        for name, lowest in dict(group_size=1, max_new_tokens=1, temperature=0, top_k=0, slots=1, narrowings=0).items():
+        bounds = dict(group_size=1, max_new_tokens=1, temperature=0, top_k=0, slots=1, narrowings=0, cache_tokens=1)
+        for name, lowest in bounds.items():
             value = getattr(self, name)
             require(
                 value is None or lowest <= value < math.inf, f"{name} must be at least {lowest}, but it is {value}."
             )
         require(0 < self.top_p <= 1, f"top_p must be above 0 and at most 1 (off), but it is {self.top_p}.")
+        require(
+            self.truncates or not self.replay_cutoff,
+            "replay_cutoff is on, but nothing is cut off. Set top_k or top_p, or turn it off.",
+        )
         object.__setattr__(self, "stop_ids", tuple(self.stop_ids))
+
+    @property
+    def truncates(self) -> bool:
+        """Whether `top_k` or `top_p` is on."""
+        return bool(self.top_k) or self.top_p < 1
 
     def check(self, vocab_size: int) -> None:
         for stop in self.stop_ids:
             require(0 <= stop < vocab_size, f"The stop id {stop} is not a token of this model. Remove it.")
 
 
-def choose(key: Array, logits: Float[Array, "V"], sampling: Sampling) -> tuple[Int[Array, ""], Float[Array, ""]]:
-    """A token from temperature-scaled `logits`, and its log-probability before any truncation."""
-    token = jnp.argmax(logits) if sampling.temperature == 0 else kernels.draw(key, _truncate(logits, sampling))
-    return token, logits[token] - jax.nn.logsumexp(logits)
+class Choice(NamedTuple):
+    token: Int[Array, ""]
+    logprob: Float[Array, ""]
+    """Before any truncation, unless the cut-off is replayed."""
+    cutoff: Float[Array, ""]
+    """If it is replayed: a probability between those of the last token kept and of the first left out. Else 0."""
 
 
-def _truncate(logits: Array, sampling: Sampling) -> Array:
-    """Top-k, then top-p of what is left. Tokens that tie with the last one kept are kept too."""
-    if not sampling.top_k and sampling.top_p == 1:
-        return logits
-    best, _ = jax.lax.top_k(logits, min(sampling.top_k or len(logits), len(logits)))
+def choose(key: Array, logits: Float[Array, "V"], sampling: Sampling, is_greedy: ArrayLike = False) -> Choice:
+    """A token from temperature-scaled `logits`."""
+    kept = jnp.where(logits >= _lowest_kept(logits, sampling), logits, -jnp.inf) if sampling.truncates else logits
+    if sampling.temperature == 0:
+        token = jnp.argmax(logits)
+    elif is_greedy is False:
+        token = kernels.draw(key, kept)
+    else:
+        token = jnp.where(is_greedy, jnp.argmax(logits), kernels.draw(key, kept))
+    normaliser = jax.nn.logsumexp(logits)
+    if not sampling.replay_cutoff:
+        return Choice(token, logits[token] - normaliser, jnp.float32(0))
+    # Halfway, so that the trainer keeps the same tokens although it rounds differently.
+    lowest_kept = jnp.min(logits, where=kept > -jnp.inf, initial=jnp.inf)
+    highest_dropped = jnp.max(logits, where=logits < lowest_kept, initial=-jnp.inf)
+    cutoff = jnp.exp((lowest_kept + highest_dropped) / 2 - normaliser)
+    return Choice(token, logits[token] - jax.nn.logsumexp(kept), cutoff)
+
+
+def _lowest_kept(logits: Array, sampling: Sampling) -> Array:
+    """By top-k, and then by top-p of what is left. Tokens that tie with the last one kept are kept too."""
+    lowest = jnp.float32(-jnp.inf)
+    if sampling.top_k:
+        lowest = kernels.cutoff(logits, jnp.ones_like(logits), sampling.top_k)
     if sampling.top_p < 1:
-        probabilities = jax.nn.softmax(best)
-        best = jnp.where(jnp.cumsum(probabilities) - probabilities < sampling.top_p, best, jnp.inf)
-    return jnp.where(logits >= best.min(), logits, -jnp.inf)
+        probabilities = jax.nn.softmax(logits, where=logits >= lowest)
+        lowest = jnp.maximum(lowest, kernels.cutoff(logits, probabilities, sampling.top_p))
+    return lowest

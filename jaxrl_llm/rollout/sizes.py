@@ -1,37 +1,135 @@
-"""How many slots and cache pages the sampler has."""
+"""The sampler's shapes: its slots and its pool of cache pages, from the model and the memory that it may use."""
 
+import itertools
 from typing import NamedTuple
 
-from jaxrl_llm import kernels
+import numpy as np
+
 from jaxrl_llm.models import Policy
+from jaxrl_llm.parallel.capacity import bytes_per_device
 from jaxrl_llm.rollout.sampling import Sampling
 
-_CACHE_BYTES_PER_DEVICE = 2 * 2**30
-_WAVES_IN_POOL = 4  # A slow response pins its prompt's page, so the pool is a few times what fills the slots.
-_FEWEST_SLOTS = 16  # For each shard. Below this a step is bound by reading the weights, and narrowing gains little.
+_WAVES_OF_PROMPTS = 4  # A slow response keeps its prompt, so there is room for a few times what fills the slots.
+_SEGMENT_RATIO = 3
+
+
+class Width(NamedTuple):
+    """One compiled form of the decoding step. The sampler uses the cheapest that holds its running responses."""
+
+    slots: int
+    segments: int
+    """How many of the pool's first segments the responses' pages may lie in."""
+    pages: int
+    """The pages in those."""
 
 
 class Sizes(NamedTuple):
+    """Each shard of rows has a queue, slots and a pool of its own. All numbers but `shards` are for one shard."""
+
     shards: int
-    """The slots are spread evenly over this many groups of devices."""
-    slots: int
-    narrowed: list[int]
-    """The smaller numbers of slots that the last responses move to."""
-    wave: int
-    """Prompts that are prefilled together: enough to fill every slot."""
-    pages: int
+    groups: int
+    """In its queue. With more shards than prompts, a prompt's responses are cut into several groups."""
+    members: int
+    """Responses in a group."""
+    prompts: int
+    """How many groups can be running at once."""
+    page: int
+    """Tokens in a page."""
+    blocks: int
+    """The most pages that a prompt or a response has."""
+    prompt_pages: int
+    """How many pages prompts can count on. A pool of several segments keeps them in its last, which has so many."""
+    segments: tuple[int, ...]
+    """The pages in each array of the pool. Responses take the lowest free pages, and prompts the highest."""
+    widths: tuple[Width, ...]
+    """From the widest to the narrowest."""
+    can_run_out: bool
+    """Whether responses that fill all slots can outgrow the pool."""
 
     @classmethod
-    def of(cls, policy: Policy, sampling: Sampling, prompts: int) -> "Sizes":
-        """For a `policy` in the sampler's layout."""
-        shards = policy.layout.count("rows")
-        fitting = max(_CACHE_BYTES_PER_DEVICE // (token_bytes(policy) * sampling.max_new_tokens), 1)
-        wanted = sampling.slots or min(fitting, policy.backend.slots) * shards
-        slots = kernels.round_up(min(wanted, prompts * sampling.group_size), shards)
-        halved = (slots >> n for n in range(1, sampling.narrowings + 1))
-        narrowed = [kernels.round_up(width, shards) for width in halved if width >= _FEWEST_SLOTS * shards]
-        wave = min(-(-slots // sampling.group_size), prompts)
-        return cls(shards, slots, narrowed, wave, min(_WAVES_IN_POOL * wave, prompts))
+    def of(cls, policy: Policy, sampling: Sampling, prompts: int, prompt_tokens: int, on_host: bool = False) -> "Sizes":
+        """For a `policy` in the sampler's layout, and a batch of `prompts` that are padded to `prompt_tokens`.
+
+        Episodes `on_host` keep all their prompts in the cache at once.
+        """
+        backend, shards = policy.backend, policy.layout.count("rows")
+        members = _ceil(sampling.group_size, _ceil(shards, prompts))
+        groups = _ceil(prompts * _ceil(sampling.group_size, members), shards)
+        prompt_blocks = _ceil(prompt_tokens, backend.page)
+        response_blocks = _ceil(sampling.max_new_tokens, backend.page)
+
+        # Nothing is known of what else the device holds, so half of it is left alone.
+        unclaimed = (backend.memory - bytes_per_device(policy.abstract_params)) // 2
+        tokens = sampling.cache_tokens or cache_tokens_in(policy, unclaimed)
+        allowed = max(tokens // shards // backend.page, prompt_blocks + response_blocks)
+        slots = _ceil(sampling.slots, shards) if sampling.slots else min(backend.slots, allowed)
+        slots = min(slots, groups * members)
+        running = groups if on_host else min(_WAVES_OF_PROMPTS * _ceil(slots, members), slots, groups)
+        for_prompts, for_responses = running * prompt_blocks, slots * response_blocks
+        pages = min(allowed, for_prompts + for_responses)
+        top = min(for_prompts, max(pages // 2, pages - for_responses, prompt_blocks), pages - response_blocks)
+
+        halved = [slots >> n for n in range(1, sampling.narrowings + 1)]
+        narrower = [Width(count, 1, pages) for count in halved if count >= backend.fewest_slots]
+        segments, widths = (pages,), (Width(slots, 1, pages), *narrower)
+        if backend.reads_whole_segments:
+            # Prompts' pages that responses may use too are read twice, which pays only if they are many.
+            shares = pages - top < for_responses and 10 * top > pages
+            segments, widths = _segmented(slots, pages, top, shares, sampling.narrowings, backend.fewest_slots)
+        blocks, can_run_out = max(prompt_blocks, response_blocks), pages < for_prompts + for_responses
+        return cls(shards, groups, members, running, backend.page, blocks, top, segments, widths, can_run_out)
+
+    @property
+    def slots(self) -> int:
+        return self.widths[0].slots
+
+    @property
+    def pages(self) -> int:
+        return sum(self.segments)
+
+    @property
+    def cache_tokens(self) -> int:
+        """In all shards together."""
+        return self.shards * self.pages * self.page
+
+    @property
+    def stride(self) -> int:
+        """The most tokens that are sampled between two turns of the scheduler, which grants their pages ahead."""
+        return max(self.page // 4, 1)
+
+    def dealt(self, prompts: int, group_size: int) -> np.ndarray:
+        """`[shards, groups, members]`: each queue's responses, counted along B x G. Gaps have the number B x G."""
+        numbers = np.arange(prompts * group_size).reshape(prompts, group_size)
+        table = np.pad(numbers, ((0, 0), (0, -group_size % self.members)), constant_values=numbers.size)
+        table = table.reshape(-1, self.members)
+        table = np.pad(table, ((0, self.shards * self.groups - len(table)), (0, 0)), constant_values=numbers.size)
+        return table.reshape(self.groups, self.shards, self.members).swapaxes(0, 1).astype(np.int32)
+
+
+def _segmented(
+    slots: int, pages: int, top: int, shares: bool, narrowings: int, fewest_slots: int
+) -> tuple[tuple[int, ...], tuple[Width, ...]]:
+    """The segments and widths of a pool whose `top` pages hold the prompts, for a kernel that reads whole segments.
+
+    The first narrowing keeps all slots, since it also serves the start, when all responses are short.
+    """
+    spans = [span for n in range(narrowings + 1) if (span := (pages - top) // _SEGMENT_RATIO**n)]
+    ends = [0, *reversed(spans), pages]
+    segments = tuple(end - start for start, end in itertools.pairwise(ends))
+    widths = [Width(slots, len(segments), pages) if shares else Width(slots, len(spans), spans[0])]
+    for n, span in enumerate(spans[1:]):
+        widths.append(Width(max(slots // 4**n, min(slots, fewest_slots)), len(spans) - 1 - n, span))
+    return segments, tuple(widths)
+
+
+def cache_tokens_in(policy: Policy, free_bytes: int) -> int:
+    """How many tokens the cache of all shards may have, if each device has `free_bytes` for sampling.
+
+    `policy` is in the sampler's layout. Its copy of the weights comes out of those bytes.
+    """
+    share = policy.backend.cache_share * (free_bytes - policy.copy_bytes)
+    pages = max(int(share) // token_bytes(policy) // policy.backend.page, 1)
+    return pages * policy.backend.page * policy.layout.count("rows")
 
 
 def token_bytes(policy: Policy) -> int:
@@ -39,5 +137,9 @@ def token_bytes(policy: Policy) -> int:
     layout, numbers = policy.layout, 0
     for shape in policy.caches:
         heads = shape.stored_heads(layout)
-        numbers += 2 * shape.depth * heads // layout.count("heads", heads) * shape.head_width
-    return numbers * policy.attention_dtype.itemsize
+        numbers += 2 * heads // layout.count("heads", heads) * shape.head_width
+    return numbers * policy.activation_dtype.itemsize
+
+
+def _ceil(count: int, size: int) -> int:
+    return -(-count // size)

@@ -9,11 +9,13 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Int
 
+from jaxrl_llm.kernels import NO_PAGE, Addresses
 from jaxrl_llm.models import Policy
 from jaxrl_llm.models.views import View, look, shift_after
-from jaxrl_llm.rollout.cache import Cache, prefill, prefill_prompts
-from jaxrl_llm.rollout.decode import decode
+from jaxrl_llm.rollout import cache as paged
+from jaxrl_llm.rollout.cache import Cache, Sequences, of_shard
 from jaxrl_llm.rollout.sampling import Sampling, choose
+from jaxrl_llm.rollout.sizes import Sizes
 from jaxrl_llm.types import Images, Params, Prompts
 
 CHUNK = 8
@@ -21,96 +23,128 @@ CHUNK = 8
 
 
 class Seats(NamedTuple):
+    """What each of the S slots of all shards holds."""
+
     response: Int[Array, "S"]
+    seat: Int[Array, "S"]
+    """Its place in its shard's queue."""
     cached: Int[Array, "S"]
     token: Int[Array, "S"]
     """The next input."""
-    active: Bool[Array, "S"]
     shift: Int[Array, "S"]
     """What the images so far do to its position."""
+    active: Bool[Array, "S"]
+    table: Int[Array, "S W"]
+
+
+class Draws(NamedTuple):
+    """What decides the tokens, besides the model."""
+
+    key: Array
     first: Int[Array, ""]
-    """How many pages came before these. A draw depends on a page's number among all."""
+    """How many prompts came before these. A draw depends on a prompt's number among all."""
     greedy: Bool[Array, ""]
 
 
 @dataclass(frozen=True)
 class Slots:
-    """`policy` is in the sampler's layout. The lengths of the slots' caches are kept by the host."""
+    """`policy` is in the sampler's layout. The host keeps the page tables and the lengths."""
 
     policy: Policy
     sampling: Sampling
 
-    @functools.partial(jax.jit, static_argnums=(0, 3))
-    def start(self, params: Params, prompts: Prompts, count: int) -> tuple[Params, Cache, Cache, Array | None]:
-        """The cast weights, each prompt's cache without its last token, `count` empty slots, and any shifts."""
+    @functools.partial(jax.jit, static_argnums=(0, 4))
+    def start(
+        self, params: Params, prompts: Prompts, contexts: Sequences, sizes: Sizes
+    ) -> tuple[Params, Cache, Array | None]:
+        """The cast weights, a cache with each shard's `contexts` from `prompts`, and any shifts."""
         policy, weights = self.policy, self.policy.cast(params)
-        prompts, rows = replace(prompts, images=policy.see(weights, prompts.images)), jnp.arange(len(prompts.length))
-        pages, _ = prefill_prompts(policy, weights, prompts, rows, jnp.maximum(prompts.length - 1, 0))
-        slots = Cache.empty(policy, count, self.sampling.max_new_tokens, policy.backend.response_cache)
-        return weights, pages, slots, policy.layout.constrain(shift_after(prompts.images))
+        prompts = replace(prompts, images=policy.see(weights, prompts.images))
+        rows = sizes.dealt(len(prompts.length), self.sampling.group_size)[..., 0] // self.sampling.group_size
+        cache, _ = paged.prefill(
+            policy,
+            weights,
+            paged.empty_cache(policy, sizes.segments),
+            contexts,
+            contexts.table != NO_PAGE,
+            lambda sequence, at: paged.prompt_inputs(prompts, of_shard(rows, sequence), at),
+        )
+        return weights, paged.lay_out(policy, cache), policy.layout.constrain(shift_after(prompts.images))
 
     @functools.partial(jax.jit, static_argnums=0)
     def look(self, weights: Params, images: Images) -> View:
-        """At one observation, which may be as long as an episode."""
+        """At an episode's observations, which may be as long as the episode."""
         width = self.sampling.max_new_tokens
         return self.policy.layout.constrain(look(self.policy.see(weights, images), width, 0, jnp.arange(width)[None]))
 
-    @functools.partial(jax.jit, static_argnums=(0, 6), donate_argnums=3)
+    @functools.partial(jax.jit, static_argnums=(0, 6, 7, 8), donate_argnums=2)
     def sample(
-        self, weights: Params, pages: Cache, cache: Cache, seats: Seats, key: Array, alternatives: int
+        self,
+        weights: Params,
+        cache: Cache,
+        contexts: Sequences,
+        seats: Seats,
+        draws: Draws,
+        sizes: Sizes,
+        segments: int,
+        alternatives: int,
     ) -> tuple[Any, ...]:
         """Up to `CHUNK` tokens in each active slot, with the draws that `rollout.sample` would make.
 
-        Returns the cache, the tokens, their log-probabilities, and the same two for the likeliest `alternatives`.
+        Returns the cache; the tokens, their log-probabilities and their cut-offs; and the ids and log-probabilities of
+        the likeliest `alternatives`. The slots' pages must lie in the first `segments` of the pool.
         """
         policy, sampling = self.policy, self.sampling
         prompt, number = jnp.divmod(seats.response, sampling.group_size)
         stop_ids = jnp.asarray(policy.tokenizer.stop_ids + sampling.stop_ids, jnp.int32)
 
+        def by_shard(x: Array) -> Array:
+            return x.reshape(sizes.shards, sizes.slots, -1)
+
+        seat = jnp.where(seats.active, seats.seat, NO_PAGE).reshape(sizes.shards, -1)
+        prefixes = paged.shared_prefixes(contexts.table, contexts.length, seat, sizes.members)
+
         def pick(logits: Array, *coordinates: Array) -> tuple[Array, ...]:
-            drawn, logprob = choose(functools.reduce(jax.random.fold_in, coordinates, key), logits, sampling)
-            token = jnp.where(seats.greedy, jnp.argmax(logits), drawn)
+            key = functools.reduce(jax.random.fold_in, coordinates, draws.key)
+            token, logprob, cutoff = choose(key, logits, sampling, draws.greedy)
             best, ids = jax.lax.top_k(logits, alternatives) if alternatives else (logits[:0], token[None][:0])
-            return token, logprob + (logits[token] - logits[drawn]), ids, logprob + (best - logits[drawn])
+            return token, logprob, cutoff, ids, logprob + (best - logits[token])
 
-        def advance(carry: tuple) -> tuple:
-            index, before, token, active, record = carry
-            hidden, cache = decode(
-                policy, weights, token, active, before, pages, prompt, number, sampling.group_size, seats.shift
-            )
+        def one_token(carry: tuple) -> tuple:
+            index, cache, token, active, record = carry
+            at = seats.cached + index
+            addresses = Addresses(by_shard(seats.table), by_shard(jnp.where(active, at, -1)), prefixes)
+            view = View.of_text(seats.shift)
+            hidden = paged.extend(policy, weights, cache, by_shard(token), addresses, view, segments)
             logits = policy.logits(policy.head(weights), hidden.states, sampling.temperature)[:, 0]
-            picked = jax.vmap(pick)(logits, seats.first + prompt, number, before.length)
-            active &= ~jnp.isin(picked[0], stop_ids) & (cache.length < sampling.max_new_tokens)
-            return (
-                index + 1,
-                cache,
-                picked[0],
-                active,
-                jax.tree.map(lambda x, new: x.at[:, index].set(new), record, picked),
-            )
+            picked = jax.vmap(pick)(logits, draws.first + prompt, number, at)
+            active &= ~jnp.isin(picked[0], stop_ids) & (at + 1 < sampling.max_new_tokens)
+            record = jax.tree.map(lambda x, new: x.at[:, index].set(new), record, picked)
+            return index + 1, hidden.caches, picked[0], active, record
 
-        shapes = (len(prompt), CHUNK), (len(prompt), CHUNK, alternatives)
-        blank = tuple(jnp.zeros(shape, kind) for shape in shapes for kind in (jnp.int32, jnp.float32))
-        start = 0, Cache(cache.layers, seats.cached), seats.token, seats.active, blank
-        _, cache, _, _, record = jax.lax.while_loop(lambda carry: (carry[0] < CHUNK) & carry[3].any(), advance, start)
-        return cache.lay_out(policy), *policy.layout.constrain(record)
+        each, several = (len(prompt), CHUNK), (len(prompt), CHUNK, alternatives)
+        kinds = (each, "i4"), (each, "f4"), (each, "f4"), (several, "i4"), (several, "f4")
+        start = 0, cache, seats.token, seats.active, tuple(jnp.zeros(*kind) for kind in kinds)
+        with jax.named_scope("tokens_0"):
+            _, cache, _, _, record = jax.lax.while_loop(lambda x: (x[0] < CHUNK) & x[3].any(), one_token, start)
+        return paged.lay_out(policy, cache), *policy.layout.constrain(record)
 
-    @functools.partial(jax.jit, static_argnums=0, donate_argnums=3)
+    @functools.partial(jax.jit, static_argnums=(0, 9), donate_argnums=2)
     def extend(
         self,
         weights: Params,
-        pages: Cache,
         cache: Cache,
-        slot: Array,
+        contexts: Sequences,
         seats: Seats,
-        tokens: Array,
-        length: Array,
+        slot: Int[Array, "D"],
+        tokens: Int[Array, "D L"],
+        length: Int[Array, "D"],
         view: View | None,
+        sizes: Sizes,
     ) -> Cache:
         """Feeds the first `length` of `tokens` to one slot of each shard."""
-        policy, page = self.policy, seats.response[slot] // self.sampling.group_size
-        prompts = Cache(jax.tree.map(lambda x: x[:, :, page], pages.layers), pages.length[page]).lay_out(policy)
-        rows, _ = prefill(
-            policy, weights, Cache(cache.layers, seats.cached).take(policy, slot), tokens, length, prompts, view
-        )
-        return cache.give(policy, slot, rows).lay_out(policy)
+        group, offsets = seats.seat[slot, None] // sizes.members, jnp.arange(tokens.shape[1])
+        at = jnp.where(offsets < length[:, None], seats.cached[slot, None] + offsets, -1)
+        prefixes = paged.own_prefixes(of_shard(contexts.table, group), of_shard(contexts.length, group))
+        addresses = Addresses(seats.table[slot, None], at[:, None], prefixes)
+        return paged.extend(self.policy, weights, cache, tokens[:, None], addresses, view).caches

@@ -7,7 +7,7 @@ import pytest
 import scipy.stats
 
 from jaxrl_llm import Sampling, Stop, UserError
-from jaxrl_llm.rollout import Cache, prefill
+from jaxrl_llm.rollout.cache import last_states
 from jaxrl_llm.rollout.sampling import choose
 from tests import tiny
 
@@ -125,22 +125,18 @@ def test_greedy_takes_the_likeliest_token_and_extra_stop_ids_end_it(model):
 def test_truncation_limits_the_draw_but_not_the_recorded_probability(settings, kept):
     probabilities = np.array([0.5, 0.25, 0.15, 0.1])
     draw = jax.jit(jax.vmap(lambda key: choose(key, jnp.log(probabilities), Sampling(**settings))))
-    tokens, logprobs = draw(jax.random.split(KEY, 4000))
+    tokens, logprobs, _ = draw(jax.random.split(KEY, 4000))
     np.testing.assert_allclose(
         np.bincount(tokens) / 4000, probabilities[:kept] / probabilities[:kept].sum(), atol=0.025
     )
     np.testing.assert_allclose(logprobs, np.log(probabilities[np.asarray(tokens)]), atol=1e-6)
 
 
-def test_prefill_extends_a_cache(model):
+def test_prefill_by_pages_gives_the_state_after_each_prompt(model):
     policy, params = model
-    tokens, total, first = tiny.prompts([100, 100, 100]).tokens, np.array([100, 9, 50]), np.array([30, 0, 49])
-    fill = jax.jit(prefill, static_argnums=0)
-    cache, _ = fill(policy, params, Cache.empty(policy, 3, 100), tokens, first)
-    rest = jnp.stack([jnp.roll(row, -n) for row, n in zip(tokens, first, strict=True)])
-    cache, hidden = fill(policy, params, cache, rest, total - first)
-    np.testing.assert_array_equal(cache.length, total)
-    expected = jax.jit(policy)(params, tokens)[np.arange(3), total - 1]
+    prompts = tiny.prompts([150, 9, 64, 65, 1])
+    hidden = jax.jit(last_states, static_argnums=0)(policy, params, prompts)
+    expected = jax.jit(policy)(params, prompts.tokens)[np.arange(5), prompts.length - 1]
     np.testing.assert_allclose(policy.logits(policy.head(params), hidden[:, None])[:, 0], expected, atol=1e-4)
 
 

@@ -40,6 +40,7 @@ def get_config() -> ConfigDict:
             temperature=1.0,
             top_k=0,
             top_p=1.0,
+            replay_cutoff=False,
             stop_ids=(),
             # What is learned.
             reward="auto",
@@ -63,10 +64,10 @@ def get_config() -> ConfigDict:
             eval_prompts=64,
             eval_temperature=0.0,
             sample_groups=1,
-            # How the work is laid out; 0 chooses a size.
-            mesh=dict(fsdp=-1, tensor=1, expert=1, sampling_tensor=0, topology=""),
+            # How the work is laid out; 0 chooses a size, and for sampling_tensor -1 does.
+            mesh=dict(fsdp=-1, tensor=1, expert=0, sampling_tensor=-1, topology=""),
             placement=ConfigDict(type_safe=False),
-            speed=dict(slots=0, narrowings=2, microbatch_tokens=0, remat="none", kernels="auto"),
+            speed=dict(slots=0, cache_tokens=0, narrowings=2, microbatch_tokens=0, remat="auto", kernels="auto"),
         ),
         type_safe=False,  # A part or a schedule may stand where a number does. Loading checks the types.
     )

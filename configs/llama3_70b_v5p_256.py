@@ -17,7 +17,4 @@ def get_config() -> ConfigDict:
     config.max_new_tokens = 4096
     config.algorithm.importance_cap = 2.0
     config.mesh.topology = "v5p-256"
-    config.mesh.sampling_tensor = 8
-    config.speed.slots = 1024
-    config.speed.remat = "keep_attention"
     return config

@@ -17,7 +17,4 @@ def get_config() -> ConfigDict:
     config.max_new_tokens = 4096
     config.algorithm.importance_cap = 2.0
     config.mesh.topology = "v6e-16"
-    config.mesh.sampling_tensor = 4
-    config.speed.slots = 256
-    config.speed.remat = "keep_attention"
     return config

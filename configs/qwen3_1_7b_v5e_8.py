@@ -18,7 +18,4 @@ def get_config() -> ConfigDict:
     config.algorithm.importance_cap = 2.0
     config.mesh.topology = "v5e-8"
     config.eval_prompts = 32
-    config.mesh.sampling_tensor = 2
-    config.speed.slots = 64
-    config.speed.remat = "keep_attention"
     return config

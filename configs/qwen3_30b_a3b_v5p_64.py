@@ -18,7 +18,4 @@ def get_config() -> ConfigDict:
     config.algorithm.importance_cap = 2.0
     config.mesh.topology = "v5p-64"
     config.mesh.expert = 4
-    config.mesh.sampling_tensor = 1
-    config.speed.slots = 512
-    config.speed.remat = "keep_attention"
     return config

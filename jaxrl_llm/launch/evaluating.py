@@ -61,9 +61,7 @@ def evaluate_models(
     temperature = own.eval_temperature if is_greedy else own.eval_temperature or own.temperature
     require(samples == 1 or temperature > 0, "At temperature 0 all samples are the same. Raise --temperature.")
     shared = {key: own[key] for key in ("max_new_tokens", "top_k", "top_p", "stop_ids")}
-    sampling = Sampling(
-        samples, temperature=temperature, slots=own.speed.slots or None, narrowings=own.speed.narrowings, **shared
-    )
+    sampling = Sampling(samples, temperature=temperature, **shared, **parts.sampler_speed(own))
     task = _Task(configs, run, prompts, best_by)
     return [task.evaluate(source, sampling, Path(output).expanduser()) for source in sources]
 
@@ -88,7 +86,7 @@ class _Task:
     def __init__(self, configs: list[ConfigDict], run: RunDirectory | None, prompts: int, best_by: str) -> None:
         self._config, self._run, self._best_by = configs[-1], run, best_by
         config, self._task = self._config, make_task(self._config)
-        self._mesh, self._algorithm = parts.make_mesh(config), make_algorithm(config)
+        self._mesh, self._algorithm = parts.plain_mesh(config), make_algorithm(config)
         self._make_reward = reward_makers(config, self._task)[1]
         self._reward(None)
         held = run.read_manifest()["data"][-1]["held_out_rows"] if run else 0
@@ -169,7 +167,9 @@ class _Task:
             _digest((params, others)),
             str(policy.dtype),
         ]
-        identity += [dataclasses.replace(sampling, slots=None, narrowings=0), policy.tokenizer.image_format]
+        # Stored answers are found by this text, so it names only the fields that `Sampling` has always had.
+        described = repr(dataclasses.replace(sampling, slots=None, narrowings=0)).partition(", cache_tokens")[0] + ")"
+        identity += [described, policy.tokenizer.image_format]
         digest = hashlib.sha256(json.dumps(identity, sort_keys=True, default=repr).encode()).hexdigest()[:12]
         log, count = Log(output / f"{Path(source).name}-{digest}.jsonl", "prompt_number"), sampling.group_size
         with _locked(log.path):

@@ -1,5 +1,6 @@
 """The library's objects, made from a config's values."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from jaxrl_llm import models, parallel
 from jaxrl_llm.data import Formatting
 from jaxrl_llm.errors import UserError, require
 from jaxrl_llm.launch.stages import Stage
+from jaxrl_llm.models.meshes import Axes, propose_axes
 from jaxrl_llm.rollout import Sampling
 from jaxrl_llm.train import Algorithm, Microbatching
 from jaxrl_llm.train.checks import check_sampling
@@ -31,31 +33,56 @@ def make_optimizer(config: ConfigDict) -> optax.GradientTransformation:
 
 
 def make_sampling(config: ConfigDict, algorithm: Algorithm) -> Sampling:
-    shared = {key: config[key] for key in ("group_size", "max_new_tokens", "temperature", "top_k", "top_p", "stop_ids")}
-    sampling = Sampling(**shared, slots=config.speed.slots or None, narrowings=config.speed.narrowings)
+    keys = "group_size", "max_new_tokens", "temperature", "top_k", "top_p", "replay_cutoff", "stop_ids"
+    sampling = Sampling(**{key: config[key] for key in keys}, **sampler_speed(config))
     check_sampling(algorithm, sampling)
     return sampling
 
 
-def make_mesh(config: ConfigDict, devices: Sequence[jax.Device] | None = None) -> Mesh:
+def sampler_speed(config: ConfigDict) -> dict[str, Any]:
+    """The arguments of `Sampling` that change no token."""
+    speed = config.speed
+    return dict(slots=speed.slots or None, cache_tokens=speed.cache_tokens or None, narrowings=speed.narrowings)
+
+
+def plain_mesh(config: ConfigDict, devices: Sequence[jax.Device] | None = None) -> Mesh:
+    """The trainer's, on those of `devices` that `placement` leaves, without the axes that are left to be chosen."""
+    mesh, own = config.mesh, device_shares(config, devices)[0]
+    require(mesh.expert >= 0, f"mesh.expert must be at least 1, or 0 to choose it, but it is {mesh.expert}.")
+    sampling_tensor = 0 if mesh.sampling_tensor == -1 else mesh.sampling_tensor
+    return parallel.make_mesh(mesh.fsdp, mesh.tensor, mesh.expert or 1, sampling_tensor, own)
+
+
+def choose_axes(config: ConfigDict, policy: models.Policy, devices: Sequence[jax.Device] | None = None) -> Axes:
+    """Those that the config gives, and the others as they suit `policy`, which is on the `plain_mesh`."""
+    mesh, (own, others) = config.mesh, device_shares(config, devices)
+    slices = len({getattr(device, "slice_index", 0) for device in own}) if own[0].platform == "tpu" else 1
+    chips = math.gcd(*(len(share) // slices for share in (own, *others.values())))
+    is_given = mesh.sampling_tensor != -1
+    expert = mesh.expert or int(is_given or mesh.fsdp != -1)  # The given axes may need all of the devices.
+    fsdp = -1 if mesh.fsdp == -1 else math.gcd(mesh.fsdp, max(chips // mesh.tensor // (mesh.expert or 1), 1))
+    found = propose_axes(policy.network, policy.dtype.itemsize, chips, policy.backend.memory, mesh.tensor, expert, fsdp)
+    return found._replace(sampling_tensor=mesh.sampling_tensor) if is_given else found
+
+
+def make_mesh(config: ConfigDict, axes: Axes, devices: Sequence[jax.Device] | None = None) -> Mesh:
     """The trainer's, on those of `devices` that `placement` leaves."""
-    mesh = config.mesh
-    return parallel.make_mesh(
-        mesh.fsdp, mesh.tensor, mesh.expert, mesh.sampling_tensor, device_shares(config, devices)[0]
-    )
+    return parallel.make_mesh(config.mesh.fsdp, config.mesh.tensor, *axes, device_shares(config, devices)[0])
 
 
-def make_places(config: ConfigDict, devices: Sequence[jax.Device] | None = None) -> tuple[Mesh | None, dict[str, Any]]:
+def make_places(
+    config: ConfigDict, trainer: Mesh, devices: Sequence[jax.Device] | None = None
+) -> tuple[Mesh | None, dict[str, Any]]:
     """The sampler's own mesh, and by name the models' places. Each mesh has FSDP over what its other axes leave."""
-    mesh, places = config.mesh, dict[str, Any]({name: x for name, x in config.placement.items() if x == HOST})
+    sizes, places = parallel.mesh_sizes(trainer), dict[str, Any]({n: x for n, x in config.placement.items() if x == HOST})
     require(SAMPLER not in places, "The sampler needs devices. Set placement.sampler to a number of each host's.")
     for name, own in device_shares(config, devices)[1].items():
         try:
             places[name] = parallel.make_mesh(
-                mesh.fsdp if config.placement[name] == HALF else -1,
-                mesh.tensor,
-                mesh.expert,
-                mesh.sampling_tensor * (name == SAMPLER),
+                config.mesh.fsdp if config.placement[name] == HALF else -1,
+                sizes["tensor"],
+                sizes["expert"],
+                sizes["sampling_tensor"] * (name == SAMPLER),
                 own,
             )
         except UserError as error:

@@ -47,14 +47,15 @@ def load(
     Args:
         name: a hub id or a folder. A LoRA adapter in PEFT's format is merged into the base model that it names.
         dtype: what to compute in: "float32", "bfloat16", or "auto" for bfloat16 on accelerators and float32 on CPUs.
-        mesh: by default the one set with `jax.set_mesh`, or else FSDP over all devices.
+        mesh: by default the one set with `jax.set_mesh`, or else FSDP over all devices, with a layout for sampling
+            that suits the model.
         lora: adds an adapter, drawn from `seed`, and freezes the model's own weights.
         value_head: adds a linear head for `readouts.value`. It starts at 0, unless the folder has one.
         scores: makes a language model a reward model. A `...ForSequenceClassification` model is one already.
         train_tower: trains the vision tower and its connector too, in full.
         image_size: the longer side that images are scaled to; for Qwen2.5-VL, the side of their largest area. 0 is
             the model's own.
-        kernels: "xla" does without the TPU's and GPU's own kernels.
+        kernels: "xla" does without the TPU's and GPU's own kernels. "gpu" and "tpu" run that platform's path on a CPU.
     """
     sight: dict[str, Any] = dict(train_tower=train_tower, image_size=image_size)
     policy = load_policy(name, dtype, mesh, lora=lora, value_head=value_head, scores=scores, kernels=kernels, **sight)

@@ -20,6 +20,7 @@ from jaxrl_llm.errors import UserError, require, unknown
 from jaxrl_llm.kernels import Backend, Kernels, backend_for, project, soft_cap
 from jaxrl_llm.models import heads, lora, trees
 from jaxrl_llm.models.decoder import Decoder
+from jaxrl_llm.models.meshes import default_mesh_for
 from jaxrl_llm.models.network import CacheShape, Hidden, Network, Pass, Weight
 from jaxrl_llm.models.towers import TOWER, Tower
 from jaxrl_llm.models.views import View, look
@@ -62,13 +63,14 @@ class Policy:
         folder: Path | None = None,
     ) -> "Policy":
         """Checks the choices, and makes those that were left open."""
-        mesh = parallel.default_mesh() if mesh is None else mesh
-        require(not mesh.explicit_axes, "The mesh has Explicit axes. Make it with `jaxrl_llm.parallel.make_mesh`.")
         if dtype == "auto":
-            dtype = "float32" if mesh.devices.flat[0].platform == "cpu" else "bfloat16"
+            platform = (parallel.default_mesh() if mesh is None else mesh).devices.flat[0].platform
+            dtype = "float32" if platform == "cpu" else "bfloat16"
         name = dtype if isinstance(dtype, str) else jnp.dtype(dtype).name
         if name not in _DTYPES:
             raise unknown("model.dtype", name, [*_DTYPES, "auto"])
+        mesh = default_mesh_for(network, jnp.dtype(name).itemsize) if mesh is None else mesh
+        require(not mesh.explicit_axes, "The mesh has Explicit axes. Make it with `jaxrl_llm.parallel.make_mesh`.")
         tokenizer = tokenizer.within(trees.get(network.weights, network.head).shape[0])
         layout, backend = parallel.Layout(mesh), backend_for(list(mesh.devices.flat), kernels)
         return cls(network, tokenizer, layout, backend, jnp.dtype(name), value_head, folder)
@@ -128,7 +130,7 @@ class Policy:
     def has_adapter(self) -> bool:
         return any(map(lora.is_adapter, self._weights))
 
-    @property
+    @functools.cached_property
     def trunk_products(self) -> float:
         """The multiplications by weights that one token takes, before the head."""
         return sum(math.prod(x.shape) * x.use for x in self._weights.values() if len(x.shape) > 1)

@@ -24,7 +24,7 @@ from jaxrl_llm.rollout.tables import Groups, alike, cells, doubled, to_rollout
 from jaxrl_llm.strategies.base import Strategy, independent
 from jaxrl_llm.strategies.game import Game
 from jaxrl_llm.strategies.shelves import Shelf
-from jaxrl_llm.types import OWN_REWARDS, ROLES, SPAN_REWARDS, Params, Prompts, Rollout
+from jaxrl_llm.types import CUTOFFS, OWN_REWARDS, ROLES, SPAN_REWARDS, Params, Prompts, Rollout
 
 Scorer = Callable[[Rollout, Sequence[Example]], Values]
 """All of a reward's components, for a rollout and the example of each of its rows."""
@@ -120,7 +120,13 @@ class Director:
             or (len(groups), size) == (len(prompts.length), self._sampling.group_size),
             "The strategy made more groups than there are prompts, or larger ones. Declare it with reshapes=True.",
         )
-        rollout = self._rollout(groups, shelf.prompts, size, step)
+        sampled = sum(player.sampled for player in players.values())
+        memory = self._remembered(game.memory, strategy.room(prompts, self._sampling))
+        return Played(*self.tables(groups, shelf.prompts, size, step), memory, sampled)
+
+    def tables(self, groups: Groups, prompts: Prompts, size: int, step: int) -> tuple[Rollout, Values]:
+        """The rollout of scored groups, and the values of the reward's components."""
+        strategy, rollout = self._strategy, self._rollout(groups, prompts, size, step)
         values = {
             name: cells(groups, size, lambda x, name=name: (x.components or {}).get(name, math.nan), np.float32)  # type: ignore[misc]
             for name in self._names
@@ -134,8 +140,7 @@ class Director:
         if traits.ROLES in strategy.traits:
             names = cells(groups, size, lambda x: x.role.name, object)
             rollout.extras[ROLES] = {x.name: names == x.name for x in strategy.roles if x.is_trained}
-        sampled = sum(player.sampled for player in players.values())
-        return Played(rollout, values, self._remembered(game.memory, strategy.room(prompts, self._sampling)), sampled)
+        return rollout, values
 
     def _run(self, game: Game) -> Groups:
         strategy = self._strategy
@@ -180,9 +185,8 @@ class Director:
 
     def _rollout(self, groups: Groups, prompts: Prompts, size: int, step: int) -> Rollout:
         settings = [x for x in self._settings.values() if x]
-        return to_rollout(
-            groups, prompts, self._tokenizer, size, self._sampling.max_new_tokens, settings, step, self._strategy.notes
-        )
+        notes = [*self._strategy.notes, *[CUTOFFS] * self._sampling.replay_cutoff]
+        return to_rollout(groups, prompts, self._tokenizer, size, self._sampling.max_new_tokens, settings, step, notes)
 
     def _remembered(self, memory: dict[str, Any], room: int) -> np.ndarray | None:
         text = json.dumps(memory).encode()

@@ -19,6 +19,11 @@ def check_sampling(algorithm: Algorithm, sampling: Sampling) -> None:
         f"Use at least {fewest}.",
     )
     require(
+        not (sampling.replay_cutoff and algorithm.strategy),
+        "A strategy may train on tokens in another context than they were drawn in, where their cut-offs mean nothing. "
+        "Turn replay_cutoff off.",
+    )
+    require(
         not algorithm.samples or (sampling.temperature > 0 and sampling.top_k != 1),
         "With temperature 0 or top_k 1 all responses to a prompt are the same, so nothing can be learned. Raise it.",
     )

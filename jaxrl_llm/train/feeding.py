@@ -18,7 +18,7 @@ from jaxrl_llm.rewards.hosted import Progress
 from jaxrl_llm.strategies.base import STRATEGY
 from jaxrl_llm.train.course import Course
 from jaxrl_llm.train.examining import replicated
-from jaxrl_llm.train.programs import Gathered, Programs, timed
+from jaxrl_llm.train.programs import Gathered, timed
 from jaxrl_llm.train.snapshots import Snapshots
 from jaxrl_llm.train.state import TrainState
 from jaxrl_llm.train.step import Step
@@ -43,7 +43,7 @@ class Feed:
         self._step, self._course, self._lanes = step, course, staleness + 1
         self._snapshots = Snapshots(step, mesh) if staleness or mesh else None
         self._sampler = self._snapshots.step if self._snapshots else step
-        self._programs = Programs(self._sampler)
+        self._programs = self._sampler.run_programs
         self._queue, self._threads = collections.deque[futures.Future[Gathered]](), list[threading.Thread]()
         self._idleness, self._started = _Idleness(), 0
 

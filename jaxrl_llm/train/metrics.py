@@ -5,7 +5,7 @@ from jax import Array
 
 from jaxrl_llm import advantages, masked
 from jaxrl_llm.strategies import Strategy
-from jaxrl_llm.types import MEASURES, ROLES, Batch, Metrics, Origin, Rollout, Score, Stop
+from jaxrl_llm.types import EVICTIONS, MEASURES, ROLES, Batch, Metrics, Origin, Rollout, Score, Stop
 
 
 def own_samples(rollout: Rollout, strategy: Strategy | None = None) -> Array:
@@ -36,6 +36,8 @@ def rollout_metrics(rollout: Rollout, batch: Batch, strategy: Strategy | None = 
     if batch.sampler_logprobs is not None:
         # Minus the mean log-probability of a policy's own samples estimates its entropy, at no cost.
         metrics["entropy"] = -masked.mean(rollout.logprobs, sampled & own[..., None])
+    if EVICTIONS in rollout.extras:
+        metrics["sampler/evictions"] = rollout.extras[EVICTIONS].sum()
     if MEASURES in rollout.extras:
         stops = {name: rollout.stop == Stop[name.upper()].value for name in ("turn_limit", "time_limit")}
         found = {"turns": rollout.turn.max(axis=-1) + 1, **stops, **rollout.extras[MEASURES]}

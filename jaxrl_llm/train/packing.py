@@ -5,7 +5,7 @@ row, after its prompt again. As in the sampler, the prompt's last token opens ea
 predicts at most one token.
 """
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import NamedTuple
 
 import jax
@@ -16,8 +16,12 @@ from jaxtyping import Bool, Int
 from jaxrl_llm import kernels
 from jaxrl_llm.errors import require, unknown
 from jaxrl_llm.models import Policy
-from jaxrl_llm.models.decoder import REMAT_POLICIES
+from jaxrl_llm.models.decoder import REMAT_POLICIES, Decoder
+from jaxrl_llm.train import activations
 from jaxrl_llm.types import Batch
+
+_AUTO = "auto"
+_LEAST_FILL = 0.9
 
 
 @dataclass(frozen=True)
@@ -26,28 +30,45 @@ class Microbatching:
 
     tokens: int | None = None
     """The length of a packed row; a microbatch is one row on each data shard. By default, about one whole group."""
-    remat: str = "none"
+    remat: str = "auto"
     """What of each layer the backward pass computes again: "none", all but its matrix products and attention
-    ("keep_products"), all but attention ("keep_attention"), or all ("full")."""
+    ("keep_products"), all but attention ("keep_attention"), or all ("full"). "auto" is the first of these that fits."""
+    _: KW_ONLY
+    activation_bytes: int | None = None
+    """What a trained model's activations may take on a device. `make_step` works it out; without it, a quarter."""
 
     def __post_init__(self) -> None:
-        if self.remat not in REMAT_POLICIES:
-            raise unknown("speed.remat", str(self.remat), REMAT_POLICIES)
+        if self.remat not in (_AUTO, *REMAT_POLICIES):
+            raise unknown("speed.remat", str(self.remat), (_AUTO, *REMAT_POLICIES))
 
-    def row_length(self, policy: Policy, groups: int, group_size: int, prompt: int, response: int) -> int:
-        """For a batch with the sizes B, G, P and T."""
-        tiles, longest = policy.backend, prompt - 1 + response
-        if self.tokens is None:
-            share = -(-groups * group_size // policy.layout.count("rows"))
-            all_of_share = -(-share // group_size) * prompt + share * response
-            length = max(min(max(prompt + group_size * response, tiles.row // 2), tiles.row, all_of_share), longest)
-        else:
-            length = self.tokens
-            require(
-                length >= longest,
-                f"A microbatch row of {length} tokens cannot hold a prompt and a response. Use at least {longest}.",
-            )
-        return kernels.round_up(length, min(tiles.attention, length))
+    def chosen(self, policy: Policy, groups: int, group_size: int, prompt: int, response: int) -> tuple[int, str]:
+        """The row's length and the rematerialisation, for a batch with the sizes B, G, P and T."""
+        backend, longest = policy.backend, prompt - 1 + response
+        require(
+            self.tokens is None or self.tokens >= longest,
+            f"A microbatch row of {self.tokens} tokens cannot hold a prompt and a response. Use at least {longest}.",
+        )
+
+        def rounded(length: int) -> int:
+            return kernels.round_up(length, min(backend.attention, length))
+
+        def fitting(remat: str) -> int:
+            return (self.activation_bytes or backend.memory // 4) // activations.bytes_per_token(policy, remat)
+
+        remat, least = self.remat, rounded(self.tokens or longest)
+        if remat == _AUTO:
+            choices = list(REMAT_POLICIES) if isinstance(policy.network, Decoder) else ["none"]
+            remat = next((x for x in choices if fitting(x) >= least), choices[-1])
+        if self.tokens is not None:
+            return least, remat
+        share = -(-groups * group_size // policy.layout.count("rows"))
+        all_of_share = -(-share // group_size) * prompt + share * response
+        most = min(backend.row, fitting(remat) // backend.attention * backend.attention)
+        length = max(min(max(prompt + group_size * response, backend.row // 2), most, all_of_share), longest)
+        # Responses of full length are the costliest batch, so a row that they would leave partly empty is cut down.
+        rows = -(-group_size // ((length - prompt + 1) // response))
+        filled = prompt - 1 + -(-group_size // rows) * response
+        return rounded(filled if rows > 1 and filled < _LEAST_FILL * length else length), remat
 
 
 class Rows(NamedTuple):

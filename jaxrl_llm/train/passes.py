@@ -14,15 +14,17 @@ from jaxrl_llm import kernels, masked
 from jaxrl_llm.kernels.chunked import ChunkFunction
 from jaxrl_llm.losses.base import Outputs
 from jaxrl_llm.models import Policy, scoring
+from jaxrl_llm.models.decoder import Decoder
 from jaxrl_llm.models.heads import apply_heads
 from jaxrl_llm.models.views import View, look
 from jaxrl_llm.parallel import Layout
 from jaxrl_llm.parts import POLICY
 from jaxrl_llm.readouts import models_of
 from jaxrl_llm.train.packing import Microbatching, Packing, Rows, pack
-from jaxrl_llm.types import IMAGES, ROUTES, Batch, Images, Metrics, Params, Readout
+from jaxrl_llm.types import CUTOFFS, IMAGES, ROUTES, Batch, Chunk, Images, Metrics, Params, Readout
 
 Features = tuple[Array | None, Array | None]
+_CUTOFFS = "the cut-offs"  # They are cut into chunks with the hidden states, under a name that no model can have.
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,12 +62,17 @@ class Pass:
         return {name: scoring.closed(x, self.batch, self._room) for name, x in self.policies.items() if x.scores}
 
     @functools.cached_property
-    def _size(self) -> tuple[int, int]:
-        """A microbatch's rows, and their length."""
+    def _chosen(self) -> tuple[int, str]:
+        """The length of a row, and the rematerialisation."""
         groups, group_size, response = self._wide.tokens.shape
         prompt = max(self.batch.prompts.shown_to(name).tokens.shape[1] for name in self.policies)
-        length = self.microbatching.row_length(next(iter(self.policies.values())), groups, group_size, prompt, response)
-        return self._layout.count("rows"), length
+        largest = max(self.policies.values(), key=lambda policy: policy.trunk_products)
+        return self.microbatching.chosen(largest, groups, group_size, prompt, response)
+
+    @property
+    def _size(self) -> tuple[int, int]:
+        """A microbatch's rows, and their length."""
+        return self._layout.count("rows"), self._chosen[0]
 
     @functools.cached_property
     def _packing(self) -> Packing:
@@ -127,7 +134,8 @@ class Pass:
         rows, states, routes = self._layout.constrain(rows, "rows", "sequence"), {}, {}
         for name, policy in self.policies.items():
             longest = self.batch.prompts.shown_to(name).tokens.shape[1] + self._wide.tokens.shape[2]
-            tokens, ids, remat = rows[name].tokens, rows[name].ids, self.microbatching.remat
+            tokens, ids = rows[name].tokens, rows[name].ids
+            remat = self._chosen[1] if isinstance(policy.network, Decoder) or self.microbatching.remat != "auto" else "none"
             attend = policy.kernels.packed_attention(ids, longest)
             hidden = policy.hidden(
                 weights[name], tokens, ids.position, attend, remat=remat, view=self._view(name, features[name], ids)
@@ -137,6 +145,8 @@ class Pass:
             )
             if name == POLICY.name and hidden.routes is not None:
                 routes = {ROUTES: hidden.routes}
+        if CUTOFFS in self.batch.extras and POLICY.name in self.policies:
+            states[_CUTOFFS] = self.gather({CUTOFFS: self.batch.extras[CUTOFFS][..., None]}, rows)[CUTOFFS]
         with jax.named_scope("readouts"):
             heads = {name: policy.head(weights[name]) for name, policy in self.policies.items()}
             read, heads = _for_each_row(self._read_chunk, heads, self._layout)
@@ -200,7 +210,20 @@ class Pass:
         chunks = {
             name: x.chunk(heads[name], states[name], targets, self.temperature) for name, x in self.policies.items()
         }
-        return {name: read(*(chunks[model.name] for model in models_of(read))) for name, read in self.readouts.items()}
+        alone = chunks
+        if _CUTOFFS in states:  # A comparison with another model over the vocabulary needs both distributions whole.
+            alone = chunks | {POLICY.name: _cut_off(chunks[POLICY.name], states[_CUTOFFS])}
+        return {
+            name: read(*((alone if len(models_of(read)) == 1 else chunks)[model.name] for model in models_of(read)))
+            for name, read in self.readouts.items()
+        }
+
+
+def _cut_off(chunk: Chunk, cutoffs: Array) -> Chunk:
+    """Without the tokens that are less likely than the sampler's cut-off. The token that was drawn always stays."""
+    is_kept = jax.nn.softmax(jax.lax.stop_gradient(chunk.logits)) >= cutoffs
+    is_kept |= jnp.arange(chunk.logits.shape[-1]) == chunk.targets[..., None]
+    return chunk._replace(logits=jnp.where(is_kept, chunk.logits, -jnp.inf))
 
 
 def _source(rows: Mapping[str, Rows]) -> Array:

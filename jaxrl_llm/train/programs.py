@@ -134,6 +134,26 @@ class Programs:
         pool = self._with_read(state, pool._replace(memory=memory), early=True)
         return Gathered(pool, rounds, examples, progress.metrics | times)
 
+    def trace_sampler(self, state: TrainState, prompts: Prompts) -> jax.stages.Traced:
+        """The jitted sampler as `gather` calls it, for an abstract state and prompts on the host."""
+        counters: Any = _unplaced(dict(step=state.step, draws=state.draws, key=state.key))
+        return self._collect.trace(replace(self._step.here(state), **counters), prompts, 0)
+
+    def trace_update(self, state: TrainState, prompts: Prompts) -> jax.stages.Traced:
+        """The update as `learn` calls it, for an abstract state and the usual batch from `prompts`."""
+        step, here = self._step, self._step.here(state)
+        if step.algorithm.plays_on_host:
+            rollout, values = self._director.tables([[]] * len(prompts.length), prompts, step.sampling.group_size, 0)
+        else:
+            rollout, values = _unplaced(self.trace_sampler(state, prompts).out_info)
+            if step.reward:
+                values = dict.fromkeys(step.reward.names, jax.ShapeDtypeStruct(rollout.length.shape, "float32"))
+        pool = _unplaced(self._pool.eval_shape(rollout, values, None))
+        for outpost in filter(lambda x: x.reads, step.outposts.values()):
+            found = jax.eval_shape(outpost.read_from, outpost.policy.abstract_params, {}, pool)
+            pool = pool._replace(read={**pool.read, **_unplaced(found)})
+        return self._learn.trace(here, pool._replace(memory=_unplaced(state.memory.get(STRATEGY))))
+
     def first_round(self, gathered: Gathered, advantages: Any) -> FirstRound:
         rollout, kept = gathered.rounds[0][0], gathered.pool.rollout
         if advantages is not None:
@@ -186,6 +206,11 @@ def timed(times: dict[str, float], name: str) -> Iterator[None]:
     with jax.profiler.TraceAnnotation(name):
         yield
     times[f"time/{name}_s"] += time.perf_counter() - start
+
+
+def _unplaced(tree: Any) -> Any:
+    """Descriptions of arrays that come from the host."""
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), tree)
 
 
 def _learn(step: "Step", state: TrainState, pool: Pool) -> Learned:

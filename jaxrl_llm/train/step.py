@@ -31,6 +31,7 @@ from jaxrl_llm.train.outposts import Outpost, make_outposts
 from jaxrl_llm.train.packing import Microbatching
 from jaxrl_llm.train.pool import Pool
 from jaxrl_llm.train.programs import Programs
+from jaxrl_llm.train.sizing import sized
 from jaxrl_llm.train.state import TrainState, copy_of, lay_out, other_weights, shardings, start_model
 from jaxrl_llm.train.update import update
 from jaxrl_llm.transforms.terms import add_reward, with_turn_rewards
@@ -90,6 +91,17 @@ class Step:
         """
         given = self.sourced(skip={*(models or {}), *(inherited or {})}) | dict(models or {})
         return self.settled(jax.jit(self._init)(params, key, prompts, given, inherited or {}))
+
+    def limited(self, cache_tokens: int, activation_bytes: int) -> "Step":
+        """The same step with these limits on its cache and on its activations."""
+        microbatching = replace(self.learner.microbatching, activation_bytes=activation_bytes)
+        step = replace(
+            self,
+            learner=replace(self.learner, microbatching=microbatching),
+            sampling=replace(self.sampling, cache_tokens=cache_tokens),
+            outposts={},
+        )
+        return replace(step, outposts=make_outposts(step, {name: x.place for name, x in self.outposts.items()}))
 
     def settled(self, state: TrainState) -> TrainState:
         """From a state that is all on the trainer's mesh, one in which each model is in its place."""
@@ -325,6 +337,11 @@ class Step:
     def _programs(self) -> Programs:
         return Programs(self)
 
+    @functools.cached_property
+    def run_programs(self) -> Programs:
+        """Those of a managed run, which donate the state. What is compiled ahead through them serves its steps."""
+        return Programs(self, donate=True)
+
 
 def _number(name: str) -> int:
     """To fold into a key. It is larger than any prompt's row, which the sampler folds in."""
@@ -347,6 +364,8 @@ def make_step(
     With jitted rewards the step is pure. It is then one XLA program, and runs under `lax.scan` and `jax.vmap`. With a
     host reward call `step(state, prompts, examples)` unjitted, where `examples` is what `prompts.ids` index.
 
+    What `sampling` and `microbatching` leave open is chosen from the model and the devices' memory.
+
     Args:
         reward: an offline algorithm does not use it, nor `sampling`.
         models: by name, those of the algorithm's and the reward's other models that are neither copies of the policy
@@ -364,10 +383,12 @@ def make_step(
             models[name] = replace(
                 load_policy(model.source, policy.dtype, policy.mesh, **heads), backend=policy.backend
             )
+        elif name in models and models[name].mesh.devices.ravel().tolist() == policy.mesh.devices.ravel().tolist():
+            models[name] = models[name] if models[name].mesh == policy.mesh else models[name].on(policy.mesh)
     check_models(algorithm, policy, models)
     require(reward is not None or not algorithm.samples, "This algorithm samples, so it needs a reward. Give one.")
     temperature = sampling.temperature if algorithm.samples else 1.0
     actors = algorithm.strategy.actors if algorithm.strategy else {}
     learner = Learner(policy, temperature, microbatching or Microbatching(), models, actors)
     step = Step(learner, algorithm, scorer, optimizer, sampling, formatting or Formatting())
-    return replace(step, outposts=make_outposts(step, places or {}))
+    return sized(replace(step, outposts=make_outposts(step, places or {})))

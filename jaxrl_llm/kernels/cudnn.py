@@ -1,38 +1,176 @@
-"""The shared-prompt mask in cuDNN's fused attention, for NVIDIA GPUs.
+"""cuDNN's fused attention on one pair of blocks, for NVIDIA GPUs. The pair's mask is a bias that all heads share.
 
-cuDNN takes this mask only as a dense `[L, L]` bias that all heads share. It keeps no scores, but it skips no blocks.
+JAX's public function rounds the log-sum-exp and offers no backward pass of its own, so this module binds JAX's private
+primitives. Binding them asks nothing of a device, so a program for a GPU also compiles on a machine that has none.
 """
 
-from typing import Literal
+import inspect
+from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jaxtyping import Float
+from jax.custom_batching import sequential_vmap
+from jaxtyping import Bool, Float
 
-from jaxrl_llm.kernels.masks import TokenIds, can_see
+from jaxrl_llm.kernels.backends import Backend, round_up
+from jaxrl_llm.kernels.matmul import contract
+from jaxrl_llm.kernels.softmax import Partial
 
-_LONGEST_ROW = 8192  # Its bias takes 128 MiB.
+# The bias of a hidden key, as in JAX's own masks. It is finite, so a query that sees no key still has a softmax.
+_HIDDEN = -(2.0**41)
+# Blocks are padded to whole tiles of cuDNN's, since with a bias its backward pass can give NaN for half a tile.
+_TILE = 128
 
 
-def supports(query: Float[Array, "R L K Q H"], softcap: float | None) -> bool:
-    _, length, _, _, width = query.shape
-    fits = length % 64 == 0 and length <= _LONGEST_ROW and width % 8 == 0 and width <= 128
-    return fits and softcap is None and query.dtype == jnp.bfloat16
+def supports(query: Float[Array, "R L K Q H"], softcap: float | None, backend: Backend) -> bool:
+    """Whether cuDNN can compute this attention. When interpreted, it also takes float32."""
+    width = query.shape[-1]
+    has_cudnn = backend.kernels == "gpu" and backend.generation >= 8
+    takes_type = query.dtype == jnp.bfloat16 or backend.interpret
+    return has_cudnn and takes_type and softcap is None and width % 8 == 0 and width <= 128
 
 
-def fused_attention(
-    query: Float[Array, "R L K Q H"],
-    key: Float[Array, "R L K H"],
-    value: Float[Array, "R L K H"],
-    ids: TokenIds,
-    window: int | None,
-    implementation: Literal["cudnn", "xla"],
-) -> Float[Array, "R L K Q H"]:
-    rows, length, _, _, width = query.shape
-    mask = can_see(ids, ids, window) | jnp.eye(length, dtype=bool)  # Padding sees itself, so that no softmax is empty.
-    heads = query.reshape(rows, length, -1, width)
-    output = jax.nn.dot_product_attention(
-        heads, key, value, mask=mask[:, None], scale=1.0, implementation=implementation
+@dataclass(frozen=True)
+class FusedPair:
+    """A `packed_attention.PairKernel` that calls cuDNN or, with `interpret`, the same two functions in plain XLA."""
+
+    interpret: bool
+
+    def attend(self, partial: Partial, query: Array, key: Array, value: Array, visible: Array) -> Partial:
+        block = key.shape[2]
+        forward = _interpreted_forward if self.interpret else _cudnn_forward
+        with jax.named_scope("cudnn_forward"):
+            output, logsumexp = forward(
+                _to_heads(query, block), _to_heads(key, block), _to_heads(value, block), _bias(visible)
+            )
+        output = _from_heads(output, query.shape, block)
+        logsumexp = _from_heads(logsumexp[..., None], partial.peak.shape, block)
+
+        # What cuDNN returns for a query that sees none of these keys is meaningless, and gets no weight.
+        sees_a_key = jnp.tile(visible.any(axis=-1), (1, query.shape[2] // block))[:, None, :, None]
+        output = jnp.where(sees_a_key, output, 0)
+        logsumexp = jnp.where(sees_a_key, logsumexp, -jnp.inf)
+
+        peak = jnp.maximum(partial.peak, logsumexp)
+        decay = jnp.exp(partial.peak - peak)
+        weight = jnp.exp(logsumexp - peak)
+        return Partial(partial.weighted * decay + output * weight, partial.total * decay + weight, peak)
+
+    def prepare(self, output: Array, d_output: Array) -> Array:
+        return output
+
+    def gradients(
+        self, query: Array, key: Array, value: Array, visible: Array, logsumexp: Array, prepared: Array, d_output: Array
+    ) -> tuple[Array, Array, Array]:
+        block = key.shape[2]
+        backward = _interpreted_backward if self.interpret else _cudnn_backward
+        with jax.named_scope("cudnn_backward"):
+            d_query, d_key, d_value = backward(
+                _to_heads(query, block),
+                _to_heads(key, block),
+                _to_heads(value, block),
+                _bias(visible),
+                _to_heads(logsumexp, block)[..., 0],
+                _to_heads(prepared, block),
+                _to_heads(d_output, block),
+            )
+        return _from_heads(d_query, query.shape, block), d_key[:, :, :block], d_value[:, :, :block]
+
+
+def _to_heads(x: Float[Array, "R K M H"], block: int) -> Float[Array, "R heads T H"]:
+    """Gives each head's block its own place on the second axis, and pads the block to whole tiles."""
+    x = x.reshape(len(x), -1, block, x.shape[-1])
+    return jnp.pad(x, ((0, 0), (0, 0), (0, round_up(block, _TILE) - block), (0, 0)))
+
+
+def _from_heads(x: Float[Array, "R heads T H"], shape: tuple[int, ...], block: int) -> Float[Array, "R K M H"]:
+    return x[:, :, :block].reshape(shape)
+
+
+def _bias(visible: Bool[Array, "R N N"]) -> Float[Array, "R 1 T T"]:
+    block = visible.shape[-1]
+    padding = (0, round_up(block, _TILE) - block)
+    visible = jnp.pad(visible, ((0, 0), padding, padding))
+    return jnp.where(visible, 0, _HIDDEN).astype(jnp.bfloat16)[:, None]
+
+
+@sequential_vmap
+def _cudnn_forward(
+    query: Float[Array, "R heads T H"],
+    key: Float[Array, "R K T H"],
+    value: Float[Array, "R K T H"],
+    bias: Float[Array, "R 1 T T"],
+) -> tuple[Float[Array, "R heads T H"], Float[Array, "R heads T"]]:
+    """The output in the query's type, and the log-sum-exp of each query's scores in float32."""
+    from jax._src.cudnn.fused_attention_stablehlo import _dot_product_attention_fwd_p as primitive
+
+    output, logsumexp = primitive.bind(query, key, value, bias, *_unused_operands(), is_training=True, **_settings())
+    return output, logsumexp
+
+
+@sequential_vmap
+def _cudnn_backward(
+    query: Array, key: Array, value: Array, bias: Array, logsumexp: Array, output: Array, d_output: Array
+) -> tuple[Array, Array, Array]:
+    """The gradients of query, key and value, for a softmax that has this `logsumexp` and gave this `output`."""
+    from jax._src.cudnn.fused_attention_stablehlo import _dot_product_attention_bwd_p as primitive
+
+    operands = (query, key, value, bias, *_unused_operands(), logsumexp, output, d_output)
+    d_query, d_key, d_value = primitive.bind(*operands, **_settings())
+    return d_query, d_key, d_value
+
+
+def _unused_operands() -> list[Array]:
+    """Empty arrays for the lengths, offsets and page tables: two of each."""
+    return [jnp.zeros(0, jnp.bfloat16)] * 6
+
+
+def _settings() -> dict[str, Any]:
+    from jax._src.cudnn import fused_attention_stablehlo as fused
+
+    settings: dict[str, Any] = dict(
+        scale=1.0,
+        seed=0,
+        dropout_rate=0.0,
+        variadic_args=(True, False),  # There is a bias, and it needs no gradient.
+        mask_type=fused.MaskType.NO_MASK,
+        layout=fused.AttentionLayout.BNTH.value,
+        sliding_window_length=None,
     )
-    return output.reshape(query.shape)
+    # Newer versions of JAX can apply a function to the scores, and must be told that there is none.
+    if "score_mod_jaxpr" in inspect.signature(fused._dot_product_attention_fwd_cuda_lowering).parameters:
+        settings.update(score_mod_name=None, score_mod_jaxpr=None)
+    return settings
+
+
+def _interpreted_forward(query: Array, key: Array, value: Array, bias: Array) -> tuple[Array, Array]:
+    scores = _scores(query, key, bias)
+    output = contract("rkqmn,rknh->rkqmh", jax.nn.softmax(scores).astype(value.dtype), value)
+    logsumexp = jax.nn.logsumexp(scores, axis=-1)
+    return output.reshape(query.shape).astype(query.dtype), logsumexp.reshape(query.shape[:-1])
+
+
+def _interpreted_backward(
+    query: Array, key: Array, value: Array, bias: Array, logsumexp: Array, output: Array, d_output: Array
+) -> tuple[Array, Array, Array]:
+    dtype = query.dtype
+    weights = jnp.exp(_scores(query, key, bias) - _by_key_head(logsumexp, key)[..., None])
+    baseline = jnp.sum(d_output.astype(jnp.float32) * output, axis=-1, keepdims=True)
+    d_output = _by_key_head(d_output, key)
+    d_weights = contract("rkqmh,rknh->rkqmn", d_output, value)
+    d_scores = (weights * (d_weights - _by_key_head(baseline, key))).astype(dtype)
+    d_query = contract("rkqmn,rknh->rkqmh", d_scores, key).reshape(query.shape)
+    d_key = contract("rkqmn,rkqmh->rknh", d_scores, _by_key_head(query, key))
+    d_value = contract("rkqmn,rkqmh->rknh", weights.astype(dtype), d_output)
+    return d_query.astype(dtype), d_key.astype(dtype), d_value.astype(dtype)
+
+
+def _scores(query: Array, key: Array, bias: Array) -> Float[Array, "R K Q T T"]:
+    return contract("rkqmh,rknh->rkqmn", _by_key_head(query, key), key) + bias[:, :, None]
+
+
+def _by_key_head(x: Float[Array, "R heads ..."], key: Array) -> Float[Array, "R K Q ..."]:
+    """In cuDNN's grouped-query attention, consecutive query heads share a key head."""
+    return x.reshape(*key.shape[:2], -1, *x.shape[2:])

@@ -14,6 +14,7 @@ from jaxtyping import Float, Int
 
 from jaxrl_llm.kernels import cudnn, experts
 from jaxrl_llm.kernels.backends import Backend
+from jaxrl_llm.kernels.block_pairs import flat_loop, nested_loops
 from jaxrl_llm.kernels.cached_attention import Addresses, cached_attention
 from jaxrl_llm.kernels.masks import TokenIds, can_see, needed_blocks
 from jaxrl_llm.kernels.packed_attention import packed_attention
@@ -47,12 +48,10 @@ class Kernels:
             if for_splash is not None and window is None:
                 kernel = functools.partial(splash.splash_attention, softcap=span.softcap, interpret=backend.interpret)
                 mask: tuple = (ids, for_splash)
-            elif backend.kernels == "gpu" and cudnn.supports(query, span.softcap):
-                implementation: Any = "xla" if backend.interpret else "cudnn"
-                kernel = functools.partial(cudnn.fused_attention, window=window, implementation=implementation)
-                mask = (ids,)
             else:
-                kernel = functools.partial(packed_attention, span=Span(window, span.softcap))
+                pair = cudnn.FusedPair(backend.interpret) if cudnn.supports(query, span.softcap, backend) else None
+                loop = flat_loop if backend.kernels == "gpu" else nested_loops
+                kernel = functools.partial(packed_attention, span=Span(window, span.softcap), pair=pair, loop=loop)
                 within = functools.partial(can_see, window=window)
                 mask = (ids, needed_blocks(ids, block, within) if window else unwindowed)
             inputs = [*((x, _BY_TOKEN) for x in (query, key, value)), *((x, _ROWS) for x in mask)]

@@ -23,8 +23,11 @@ PLATFORM = jax.default_backend()
 BACKENDS = {
     "xla": replace(kernels.CPU, attention=128),
     "tpu": replace(tiny.TPU, interpret=PLATFORM != "tpu"),
-    "gpu": replace(kernels.GPU, interpret=PLATFORM != "gpu"),
+    "gpu": replace(kernels.GPU, attention=128, interpret=True),
 }
+BACKENDS["h100"] = replace(kernels.GPU, attention=128)  # Only ever lowered.
+if PLATFORM == "gpu":
+    BACKENDS["gpu"] = replace(kernels.backend_for(parallel.make_mesh(devices=jax.devices()[:1])), attention=128)
 
 
 def kernels_of(name):
@@ -35,44 +38,88 @@ def cap(scores, span):
     return scores if span.softcap is None else span.softcap * jnp.tanh(scores / span.softcap)
 
 
+def attention_of(name, table, span):
+    attend = kernels_of(name).packed_attention(kernels.TokenIds(*jnp.asarray(table.transpose(2, 0, 1))))
+    return lambda *inputs: attend(*inputs, None, 0, span)[0]
+
+
+def attention_inputs(length, dtype):
+    """Query, key, value and a cotangent."""
+    shapes = (2, length, 2, 3, 8), (2, length, 2, 8), (2, length, 2, 8), (2, length, 2, 3, 8)
+    return [jnp.asarray(RNG.normal(size=shape), dtype) for shape in shapes]
+
+
+def value_and_gradients(function, inputs, probe):
+    outputs = jax.jit(lambda *x: (function(*x), *jax.vjp(function, *x)[1](probe)))(*inputs)
+    return [np.asarray(x, np.float32) for x in outputs]
+
+
+def assert_close(found, expected, dtype):
+    if dtype == jnp.bfloat16:
+        assert all(tiny.relative_distance(*pair) < 0.02 for pair in zip(found, expected, strict=True))
+    else:
+        chex.assert_trees_all_close(found, expected, atol=2e-5, rtol=2e-5)
+
+
 @pytest.mark.parametrize(
-    ("name", "span", "marker"),
+    ("name", "span", "dtype", "length", "marker"),
     [
-        ("xla", Span(), "while"),
-        ("xla", Span(20, 3.0), "while"),
-        ("tpu", Span(), "splash"),
-        ("tpu", Span(None, 3.0), "splash"),
-        ("gpu", Span(), "logits_are_fused"),
-        ("gpu", Span(20), "logits_are_fused"),
+        ("xla", Span(), jnp.float32, 512, "while"),
+        ("xla", Span(20, 3.0), jnp.float32, 512, "while"),
+        ("tpu", Span(), jnp.float32, 512, "splash"),
+        ("tpu", Span(None, 3.0), jnp.float32, 512, "splash"),
+        ("gpu", Span(), jnp.bfloat16, 512, "cudnn_forward"),
+        ("gpu", Span(20), jnp.bfloat16, 512, "cudnn_forward"),
+        ("gpu", Span(), jnp.bfloat16, 75, "cudnn_forward"),
+        ("gpu", Span(), jnp.float32, 512, "cudnn_forward"),
+        ("gpu", Span(20), jnp.float32, 512, "cudnn_forward"),
+        ("gpu", Span(), jnp.float32, 75, "cudnn_forward"),
+        ("gpu", Span(20, 3.0), jnp.float32, 512, "while"),
     ],
 )
-def test_packed_attention_matches_a_dense_mask_in_value_and_gradient(name, span, marker, monkeypatch):
-    q, k = TABLE[:, :, None], TABLE[:, None, :]
+def test_packed_attention_matches_a_dense_mask_in_value_and_gradient(name, span, dtype, length, marker):
+    if PLATFORM == "gpu" and marker == "cudnn_forward" and dtype == jnp.float32:
+        pytest.skip("cuDNN takes float32 only when it is interpreted")
+    table = TABLE[:, :length]
+    q, k = table[:, :, None], table[:, None, :]
     mask = (q[..., 0] == k[..., 0]) & ((k[..., 1] == -1) | (k[..., 1] == q[..., 1])) & (k[..., 2] <= q[..., 2])
     mask &= q[..., 2] - k[..., 2] < (span.window or 512)
-    is_real, dtype = (TABLE[..., 0] >= 0)[..., None, None, None], jnp.bfloat16 if name == "gpu" else jnp.float32
-    shapes = (2, 512, 2, 3, 8), (2, 512, 2, 8), (2, 512, 2, 8), (2, 512, 2, 3, 8)
-    *inputs, probe = (jnp.asarray(RNG.normal(size=shape), dtype) for shape in shapes)
-    monkeypatch.setattr(jax.nn, "dot_product_attention", jax.named_call(jax.nn.dot_product_attention, name=marker))
+    is_real = (table[..., 0] >= 0)[..., None, None, None]
+    *inputs, probe = attention_inputs(length, dtype)
 
     def packed(*inputs):
-        attend = kernels_of(name).packed_attention(kernels.TokenIds(*jnp.asarray(TABLE.transpose(2, 0, 1))))
-        return attend(*inputs, None, 0, span)[0] * is_real
+        output = attention_of(name, table, span)(*inputs)
+        return output * is_real if name == "tpu" else output  # Only splash gives padding an output.
 
     def dense(*inputs):
         query, key, value = (x.astype(jnp.float32) for x in inputs)
         weights = jax.nn.softmax(cap(jnp.einsum("rmkqh,rnkh->rkqmn", query, key), span), where=mask[:, None, None])
         return (jnp.einsum("rkqmn,rnkh->rmkqh", weights, value) * is_real).astype(dtype)
 
-    def run(attend):
-        outputs = jax.jit(lambda *x: (attend(*x), jax.vjp(attend, *x)[1](probe)))(*inputs)
-        return jax.tree.map(lambda x: np.asarray(x, np.float32), outputs)
-
     assert marker in jax.jit(packed).lower(*inputs).as_text(debug_info=True)
-    if name == "gpu":  # cuDNN has no float32.
-        assert all(tiny.relative_distance(*pair) < 0.02 for pair in zip(run(packed), run(dense), strict=True))
-    else:
-        chex.assert_trees_all_close(run(packed), run(dense), atol=2e-5, rtol=2e-5)
+    assert_close(value_and_gradients(packed, inputs, probe), value_and_gradients(dense, inputs, probe), dtype)
+
+
+@pytest.mark.parametrize("name", ["xla", "gpu"])
+def test_packed_attention_reads_no_block_that_the_mask_hides(name):
+    table = np.array([[(i // 256, -1, i % 256) for i in range(512)]] * 2)
+    query, key, value, probe = attention_inputs(512, jnp.bfloat16)
+    poisoned = value.at[:, 128:256].set(jnp.nan)  # Hidden from earlier tokens, and from the second sequence.
+    for found in value_and_gradients(attention_of(name, table, Span()), (query, key, poisoned), probe)[:2]:
+        assert np.isnan(found[:, 128:256]).all()
+        assert np.isfinite(found[:, :128]).all()
+        assert np.isfinite(found[:, 256:]).all()
+
+
+def lowered_for(platform, function, *arguments):
+    return jax.jit(function).trace(*arguments).lower(lowering_platforms=(platform,)).as_text()
+
+
+def test_cudnn_attention_lowers_without_a_gpu_even_under_vmap():
+    attend = attention_of("h100", TABLE, Span())
+    gradient = jax.vmap(jax.grad(lambda *inputs: attend(*inputs).sum()))
+    text = lowered_for("cuda", gradient, *(x[None] for x in attention_inputs(512, jnp.bfloat16)[:3]))
+    assert "fmhaScaleBiasSoftmaxBackward" in text
 
 
 @pytest.mark.parametrize("name", ["xla", "tpu"])

@@ -82,14 +82,11 @@ class Kernels:
     ) -> Float[Array, "R L D"]:
         """Gated MLPs, whose `weights` are gate, up and down. Tokens go to all devices along the expert axis."""
         gate, up, down = weights
-        product: experts.GroupedProduct = experts.ragged_product
-        if self.backend.kernels == "tpu":
-            product = functools.partial(experts.megablox_product, interpret=self.backend.interpret)
         inputs = [
             *((y, ("routed_rows",)) for y in (x.astype(down.dtype), chosen, shares)),
             (jnp.arange(len(down)), ("experts",)),
             ((gate, up), ("experts", "mlp")),
             (down, ("experts", None, "mlp")),
         ]
-        kernel = functools.partial(experts.mix_experts, activation=activation, product=product)
+        kernel = functools.partial(experts.mix_experts, activation=activation, total=len(down), backend=self.backend)
         return self.layout.per_shard(kernel, inputs, ("routed_rows",), sum_over=("experts", "mlp"))

@@ -2,6 +2,7 @@
 
 import importlib.util
 import re
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -96,3 +97,54 @@ def test_cudnn_runs_forward_once_if_attention_is_kept(remat, devices, passes):
     [backward] = calls(program, "__cudnn$fmhaScaleBiasSoftmaxBackward")
     results = backward.partition(" custom-call(")[0]
     assert len(re.findall(r"bf16\[", results)) == 3  # The bias gets no gradient.
+
+
+def expert_arguments(on, rows, length):
+    """A layer of Qwen3-30B-A3B: tokens, the 8 experts that each has chosen, their shares, and the weights."""
+    gate = array(on, (128, 768, 2048))
+    down = array(on, (128, 2048, 768))
+    chosen = array(on, (rows, length, 8), jnp.int32)
+    return array(on, (rows, length, 2048)), chosen, array(on, chosen.shape, jnp.float32), (gate, gate, down)
+
+
+def experts_decoding(on, slots):
+    return compiled(lambda *inputs: on.mix_experts(*inputs, jax.nn.silu), *expert_arguments(on, slots, 1))
+
+
+def experts_update(on):
+    """One row of 4,608 tokens on each device."""
+
+    def loss(*inputs):
+        layer = under_remat(lambda *inputs: on.mix_experts(*inputs, jax.nn.silu), "keep_attention")
+        return jnp.sin(layer(*inputs)).sum()
+
+    return compiled(jax.value_and_grad(loss, (0, 2, 3)), *expert_arguments(on, on.layout.mesh.size, 4608))
+
+
+def as_ampere(on):
+    return replace(on, backend=replace(on.backend, generation=8))
+
+
+def test_experts_decode_with_grouped_kernels_and_no_loop_or_copy_of_weights():
+    program = experts_decoding(h100_kernels(8, expert=8), 2048)
+    assert len(calls(program, "mosaic_gpu")) == 3
+    assert loops(program) == 0
+    assert not re.search(r"\[16,(768,2048|2048,768)\]\S* (copy|transpose|fusion)\(", program.as_text())
+
+
+def test_experts_decode_with_no_loop_or_copy_of_weights_on_other_gpus():
+    program = experts_decoding(as_ampere(h100_kernels()), 256)
+    assert loops(program) == 0
+    assert temporaries(program) < 128 * 768 * 2048 * 2  # One of the three stacks of weights.
+
+
+def test_sharded_experts_update_with_grouped_kernels_in_little_memory():
+    program = experts_update(h100_kernels(8, expert=8))
+    names = [re.search(r"grouped_\w+", line)[0] for line in calls(program, "mosaic_gpu")]
+    assert names.count("grouped_product") == 8  # 3 forward, gate and up once more, and 3 backward.
+    assert names.count("grouped_weight_gradient") == 3
+    assert temporaries(program) < 2.5 * GIB  # The copies of all tokens would take 1.1 GiB in each of several arrays.
+
+
+def test_experts_update_in_little_memory_on_other_gpus():
+    assert temporaries(experts_update(as_ampere(h100_kernels()))) < 3 * GIB

@@ -24,8 +24,10 @@ BACKENDS = {
     "xla": replace(kernels.CPU, attention=128),
     "tpu": replace(tiny.TPU, interpret=PLATFORM != "tpu"),
     "gpu": replace(kernels.GPU, attention=128, interpret=True),
+    # These two are never interpreted, so that the real kernels can be lowered.
+    "h100": replace(kernels.GPU, attention=128),
+    "v5e": kernels.TPU,
 }
-BACKENDS["h100"] = replace(kernels.GPU, attention=128)  # Only ever lowered.
 if PLATFORM == "gpu":
     BACKENDS["gpu"] = replace(kernels.backend_for(parallel.make_mesh(devices=jax.devices()[:1])), attention=128)
 
@@ -145,20 +147,95 @@ def test_cached_attention_merges_two_caches_and_reads_no_unfilled_block(name, sp
         np.testing.assert_allclose(found[row, head], expected, atol=1e-5)
 
 
-@pytest.mark.parametrize("name", ["xla", "tpu"])
-def test_experts_match_a_sum_over_all_of_them_in_value_and_gradient(name):
-    chosen = np.stack([RNG.permutation([0, 1, 3, 4])[:2] for _ in range(90)]).reshape(2, 45, 2)  # Nobody wants 2.
-    shapes = (2, 45, 12), (2, 45, 2), (5, 6, 12), (5, 6, 12), (5, 12, 6)
-    inputs = [jnp.asarray(RNG.normal(size=shape) / 2) for shape in shapes]
+def dense_experts(chosen, *inputs):
+    x, shares, gate, up, down = (x.astype(jnp.float32) for x in inputs)
+    inner = jax.nn.silu(jnp.einsum("rld,efd->rlef", x, gate)) * jnp.einsum("rld,efd->rlef", x, up)
+    share_of_expert = jnp.einsum("rlke,rlk->rle", jax.nn.one_hot(chosen, len(down)), shares)
+    return jnp.einsum("rlef,edf->rld", inner * share_of_expert[..., None], down)
 
-    def grouped(x, shares, *weights):
-        return kernels_of(name).mix_experts(x, jnp.asarray(chosen), shares, weights, jax.nn.silu)
 
-    def dense(x, shares, gate, up, down):
-        inner = jax.nn.silu(jnp.einsum("rld,efd->rlef", x, gate)) * jnp.einsum("rld,efd->rlef", x, up)
-        return jnp.einsum("rlef,edf,rlke,rlk->rld", inner, down, jax.nn.one_hot(chosen, 5), shares)
+def choose(length, wanted):
+    """Two of the experts `wanted` for each token of two rows."""
+    return jnp.asarray([[RNG.permutation(wanted)[:2] for _ in range(length)] for _ in range(2)])
 
-    found, expected = (
-        jax.jit(jax.value_and_grad(lambda *x, f=f: jnp.sin(f(*x)).sum(), range(5)))(*inputs) for f in (grouped, dense)
+
+def mixture_of(on, chosen):
+    return lambda x, shares, *weights: on.mix_experts(x, chosen, shares, weights, jax.nn.silu)
+
+
+def expert_inputs(length, dtype, width=12, inner=6):
+    """Tokens, shares, and the gate, up and down weights of 8 experts."""
+    x = jnp.asarray(RNG.normal(size=(2, length, width)) / 2, dtype)
+    shares = jnp.asarray(RNG.normal(size=(2, length, 2)) / 2, jnp.float32)
+    shapes = (8, inner, width), (8, inner, width), (8, width, inner)
+    return [x, shares, *(jnp.asarray(RNG.normal(size=shape) / shape[2] ** 0.5, dtype) for shape in shapes)]
+
+
+def check_experts(on, chosen, inputs, marker):
+    probe = jnp.asarray(RNG.normal(size=inputs[0].shape), jnp.float32)
+    mixture = mixture_of(on, chosen)
+    assert marker in jax.jit(mixture).lower(*inputs).as_text(debug_info=True)
+    expected = value_and_gradients(functools.partial(dense_experts, chosen), inputs, probe)
+    assert_close(value_and_gradients(mixture, inputs, probe), expected, inputs[0].dtype)
+
+
+@pytest.mark.parametrize(
+    ("name", "length", "marker"), [("xla", 45, "edf,eft"), ("xla", 301, "tiled_product"), ("tpu", 45, "gmm")]
+)
+def test_experts_match_a_sum_over_all_of_them_in_value_and_gradient(name, length, marker):
+    chosen = choose(length, [1, 3, 4, 6])  # Nobody wants the first, the last or two between them.
+    check_experts(kernels_of(name), chosen, expert_inputs(length, jnp.float32), marker)
+
+
+@pytest.mark.parametrize("length", [1, 1101])
+def test_experts_match_in_bfloat16_on_a_gpu(length):
+    marker = "grouped_product" if PLATFORM == "gpu" and BACKENDS["gpu"].generation == 9 else "dot_general"
+    inputs = expert_inputs(length, jnp.bfloat16, width=256, inner=192)
+    check_experts(kernels_of("gpu"), choose(length, [1, 3, 4, 6]), inputs, marker)
+
+
+def over_four_devices(backend):
+    if jax.device_count() < 4:
+        pytest.skip("needs 4 devices")
+    return kernels.Kernels(parallel.Layout(parallel.make_mesh(expert=4, devices=jax.devices()[:4])), backend)
+
+
+@pytest.mark.parametrize(
+    ("length", "wanted", "marker"), [(45, 8, "edf,eft"), (1101, 8, "tiled_product"), (1101, [2, 3], "tiled_product")]
+)
+def test_sharded_experts_drop_no_token_even_if_one_device_gets_them_all(length, wanted, marker):
+    check_experts(
+        over_four_devices(BACKENDS["gpu"]), choose(length, wanted), expert_inputs(length, jnp.float32), marker
     )
-    chex.assert_trees_all_close(found, expected, atol=2e-5, rtol=2e-5)
+
+
+@pytest.mark.parametrize("length", [45, 1101])
+def test_hopper_experts_ignore_rows_that_the_kernel_leaves_unwritten(length, monkeypatch):
+    """Mosaic's kernels are replaced by XLA functions, which like them need whole tiles and skip rows of no expert."""
+    from jax.experimental.pallas.ops.gpu import ragged_dot_mgpu, transposed_ragged_dot_mgpu
+
+    def ragged_dot(left, right, *, group_sizes, transpose_rhs, block_m, block_n, block_k, **pipeline):
+        right = right.swapaxes(1, 2) if transpose_rhs else right
+        assert len(left) % block_m == right.shape[1] % block_k == right.shape[2] % block_n == 0
+        is_written = jnp.arange(len(left))[:, None] < group_sizes.sum()
+        return jnp.where(is_written, jax.lax.ragged_dot(left, right, group_sizes), jnp.nan)
+
+    def transposed_ragged_dot(left, right, *, group_sizes, block_m, block_n, block_k, **pipeline):
+        assert len(left) % block_k == left.shape[1] % block_m == right.shape[1] % block_n == 0
+        row, ends = jnp.arange(len(left)), jnp.cumsum(group_sizes)[:, None]
+        is_own = (ends - group_sizes[:, None] <= row) & (row < ends)
+        return jnp.einsum("eno,ni->eoi", is_own[..., None] * left, right)
+
+    monkeypatch.setattr(ragged_dot_mgpu, "ragged_dot", ragged_dot)
+    monkeypatch.setattr(transposed_ragged_dot_mgpu, "transposed_ragged_dot", transposed_ragged_dot)
+    inputs = expert_inputs(length, jnp.bfloat16, width=128, inner=64)
+    check_experts(over_four_devices(BACKENDS["h100"]), choose(length, [1, 2, 3]), inputs, "grouped_product")
+
+
+@pytest.mark.parametrize(
+    ("name", "platform", "kernel"), [("h100", "cuda", "mosaic_gpu"), ("v5e", "tpu", "tpu_custom_call")]
+)
+def test_experts_lower_without_an_accelerator(name, platform, kernel):
+    mixture = mixture_of(kernels_of(name), choose(300, 8))
+    gradient = jax.grad(lambda *inputs: mixture(*inputs).sum(), range(5))
+    assert kernel in lowered_for(platform, gradient, *expert_inputs(300, jnp.bfloat16, width=256, inner=128))

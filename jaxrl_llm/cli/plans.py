@@ -3,10 +3,6 @@
 from typing import Any
 
 _PHASES = {"always": "Always", "sampling": "While sampling", "update": "During the update"}
-_REMEDIES = {
-    "sampling": "lower speed.slots or max_new_tokens, raise mesh.sampling_tensor",
-    "update": "set speed.remat=full, lower speed.microbatch_tokens, raise mesh.tensor",
-}
 
 
 def describe(plan: dict[str, Any]) -> str:
@@ -27,6 +23,8 @@ def describe(plan: dict[str, Any]) -> str:
         lines.append(f"{_PHASES.get(phase, f'The {phase}') + own:<34}{_gib(sum(parts.values())):>12}")
         lines += [f"  {name:<32}{_gib(size):>12}" for name, size in parts.items() if size]
     lines += ["", "Layout: " + " ".join(f"--config.{key}={value}" for key, value in settings.items())]
+    if loops := plan["sampler"]["host_loops"]:
+        lines.append(f"The host drives {loops} loops inside each token, which the estimates leave out.")
     if estimate:
         lines.append(
             f"Estimates, not measurements: {estimate['flops']:.2e} FLOPs a step, and "
@@ -35,10 +33,7 @@ def describe(plan: dict[str, Any]) -> str:
             f"{estimate['update_s']:.1f} s to update."
         )
     if not plan["fits"]:
-        largest = ", ".join(f"{part['name']} ({_gib(part['bytes'])})" for part in plan["largest"])
-        lines.append(f"The largest consumers: {largest}.")
-        remedy = _REMEDIES.get(plan["peak"], "give that model more chips")
-        lines.append(f"To make it fit, {remedy}, set lora.rank, or take a larger slice.")
+        lines.append(plan["advice"])
     return "\n".join(lines)
 
 

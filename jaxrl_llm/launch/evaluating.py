@@ -26,7 +26,7 @@ from jaxrl_llm.errors import UserError, require
 from jaxrl_llm.evaluate import Answer, Evaluation, Evaluator, leaked
 from jaxrl_llm.launch import parts, resume, stages
 from jaxrl_llm.launch.algorithms import make_algorithm
-from jaxrl_llm.launch.config import assign, load_config
+from jaxrl_llm.launch.config import assign, default_config, flatten, load_config
 from jaxrl_llm.launch.rewarding import make_task, reward_maker, reward_makers
 from jaxrl_llm.launch.sources import held_out_split, training_rows
 from jaxrl_llm.launch.trained import load_any, load_run, run_of
@@ -86,7 +86,8 @@ class _Task:
     def __init__(self, configs: list[ConfigDict], run: RunDirectory | None, prompts: int, best_by: str) -> None:
         self._config, self._run, self._best_by = configs[-1], run, best_by
         config, self._task = self._config, make_task(self._config)
-        self._mesh, self._algorithm = parts.plain_mesh(config), make_algorithm(config)
+        is_open = flatten(config.mesh) | {"topology": ""} == flatten(default_config().mesh)
+        self._mesh, self._algorithm = None if is_open else parts.plain_mesh(config), make_algorithm(config)
         self._make_reward = reward_makers(config, self._task)[1]
         self._reward(None)
         held = run.read_manifest()["data"][-1]["held_out_rows"] if run else 0
@@ -141,6 +142,7 @@ class _Task:
         roles = [role.model for role in strategy.roles] if strategy and strategy.answers_on_host else []
         helpers = {x.name: self._helper(x) for x in (*reward.models, *roles) if x.name != POLICY.name}
         policies, others = ({name: pair[side] for name, pair in helpers.items()} for side in (0, 1))
+        policies = {name: helper.on(policy.mesh) for name, helper in policies.items()}
         for name, helper in policies.items():
             if helper.scores and helper.scores.reference:
                 rows = reference_shown(helper.scores.reference, name)([], rows)[1]

@@ -1,4 +1,4 @@
-"""Compiling a run for a TPU slice without one: its memory, and estimates of its cost.
+"""A run's memory and cost, from its compiled programs: on the devices at hand, or for GPUs and TPUs without them.
 
-Nothing is imported here, because `slices` must set libtpu's environment before JAX starts.
+Nothing is imported here, because `slices` must set the compilers' environment before JAX starts.
 """

@@ -1,24 +1,21 @@
-"""Estimates of a step's arithmetic, traffic and time. The compiler's own counts take every loop body once."""
+"""Estimates of a step's arithmetic, traffic and time: from shapes, or where they are given, from its programs."""
 
-import collections
 import math
-import re
-from collections.abc import Mapping
 from typing import NamedTuple
 
+import jax
+
 from jaxrl_llm.models import Policy
+from jaxrl_llm.parallel.capacity import bytes_per_device
 from jaxrl_llm.plan import memory, traffic
+from jaxrl_llm.plan.measured import Reading
 from jaxrl_llm.plan.slices import Slice
 from jaxrl_llm.plan.workload import Workload
+from jaxrl_llm.rollout.sizes import token_bytes
 from jaxrl_llm.train.outposts import Outpost
 
 HOST_RATE = 16e9
 """Bytes a second between a chip and its host: an assumption, of the order of PCIe's."""
-
-_COLLECTIVE = re.compile(
-    r"= (.*?) (all-gather|all-reduce|reduce-scatter|all-to-all|collective-permute)(?:-start)?\(.*?channel_id=(\d+)"
-)
-_ARRAY = re.compile(r"\b(?:pred|[a-z]+(\d+))\[([\d,]*)\]")
 
 
 class Cost(NamedTuple):
@@ -38,16 +35,17 @@ class Cost(NamedTuple):
 
 
 def estimate(
-    workload: Workload, target: Slice, sampler: str | None = None, update: str | None = None
+    workload: Workload, target: Slice, sampler: Reading | None = None, update: Reading | None = None
 ) -> dict[str, float]:
-    """A step's. Collectives are read from the programs if those are given, and else worked out from shapes."""
-    sampling, learning = sampler_cost(workload, sampler), update_cost(workload, update)
-    sample_s, update_s, transfer_s, ahead = sampling.seconds(target), learning.seconds(target), 0.0, 0.0
+    """A step's. What was read from the programs takes the place of what is worked out from shapes."""
+    sampling, sample_s = _corrected(sampler_cost(workload), sampler, target)
+    learning, update_s = _corrected(update_cost(workload), update, target)
+    transfer_s = ahead = 0.0
     beside = waited = 0.0
     flops = sampling.flops + learning.flops
     if workload.sampler_mesh:
         policy = workload.sampler.policy
-        transfer_s = memory.bytes_per_chip(policy.split(workload.samplers_state.params)[0]) / target.chip.link_rate
+        transfer_s = bytes_per_device(policy.split(workload.samplers_state.params)[0]) / target.chip.link_rate
     for outpost in workload.step.outposts.values():
         reading, training = outpost_costs(workload, outpost)
         read_s, train_s, flops = (
@@ -58,7 +56,7 @@ def estimate(
         if outpost.is_offloaded:
             own = workload.state.models[outpost.model.name]
             transfer_s += (
-                memory.bytes_per_chip(own.params) + 2 * bool(outpost.loss) * memory.bytes_per_chip(own)
+                bytes_per_device(own.params) + 2 * bool(outpost.loss) * bytes_per_device(own)
             ) / HOST_RATE
             waited += read_s + train_s
         elif outpost.model.trained:
@@ -74,31 +72,50 @@ def estimate(
         "update_s": update_s,
         "transfer_s": transfer_s,
         "step_s": step_s,
-    }
+    } | _arithmetic(workload, learning, update)
 
 
-def sampler_cost(workload: Workload, program: str | None) -> Cost:
+def _corrected(counted: Cost, read: Reading | None, target: Slice) -> tuple[Cost, float]:
+    """The cost, and its seconds."""
+    if read:
+        flops = counted.flops if read.flops is None else read.flops * counted.chips
+        counted = counted._replace(flops=flops, collective_bytes=read.collective_bytes)
+    return counted, read.seconds if read and read.seconds else counted.seconds(target)
+
+
+def _arithmetic(workload: Workload, cost: Cost, read: Reading | None) -> dict[str, float]:
+    """The update's FLOPs beside those that it needs: with each prompt once, and no padding or recomputation."""
+    step, policy, (prompt, response) = workload.step, workload.step.policy, (workload.prompt_tokens, workload.new_tokens)
+    before, trained, frozen = step.passes
+    passes = before + step.algorithm.update_epochs * (trained * (2 if policy.has_adapter else 3) + frozen)
+    forward = workload.prompts * _forward(policy, prompt, 0) + workload.responses * _forward(policy, response, prompt)
+    found = {"update_flops": cost.flops, "needed_update_flops": passes * forward}
+    if read and read.expert_flops:
+        experts = sum(math.prod(x.shape) * x.use for x in jax.tree.leaves(policy.network.weights) if "experts" in x.axes)
+        tokens = workload.prompts * prompt + workload.responses * response
+        found |= {"expert_flops": read.expert_flops * cost.chips, "needed_expert_flops": passes * 2 * experts * tokens}
+    return found
+
+
+def sampler_cost(workload: Workload) -> Cost:
     if not workload.step.algorithm.samples:
         return Cost(0, 0, 0)
     policy, prompt, response = workload.sampler.policy.for_sampling, workload.prompt_tokens, workload.new_tokens
     flops = workload.prompts * _forward(policy, prompt, 0) + workload.responses * _forward(policy, response, prompt)
-    cache = memory.cache_bytes(policy, workload.step.sampling, workload.prompts, prompt)
-    # Each decode step reads all weights, and on average half of the cache.
-    reads = workload.waves * response * (memory.cast_bytes(policy) + cache / 2)
-    trips = {"waves": workload.waves, "tokens": response, "chunks": -(-prompt // policy.backend.prefill), "narrowed": 0}
-    sent = collective_bytes(program, trips) if program else traffic.of_sampler(workload)
-    return Cost(flops, reads, sent, policy.mesh.size)
+    # Each step reads all weights and the tokens that are cached. A full pool or full slots make for more steps.
+    sizes = workload.sizes
+    cached = sizes.groups * response * (prompt + sizes.members * response / 2)
+    steps = max(-(-sizes.groups * sizes.members // sizes.slots) * response, cached / (sizes.pages * sizes.page))
+    reads = steps * memory.cast_bytes(policy) + cached * token_bytes(policy)
+    return Cost(flops, reads, traffic.of_sampler(workload, steps), policy.mesh.size)
 
 
-def update_cost(workload: Workload, program: str | None) -> Cost:
+def update_cost(workload: Workload) -> Cost:
     step, outposts = workload.step, workload.step.outposts.values()
     before, trained, frozen = step.passes
     before, trained = before - sum(_reads(workload, x) for x in outposts), trained - sum(bool(x.loss) for x in outposts)
     before += workload.updates > 1 and "logprobs" not in step.algorithm.declared.reads
-    cost = _passes(workload, step.policy, before, trained, frozen)
-    chunks = -(-workload.responses_in_row * workload.new_tokens // step.policy.backend.readout)
-    trips = {"updates": workload.updates, "microbatches": workload.microbatches_on(step.policy), "readouts": chunks}
-    return cost._replace(collective_bytes=collective_bytes(program, trips)) if program else cost
+    return _passes(workload, step.policy, before, trained, frozen)
 
 
 def outpost_costs(workload: Workload, outpost: Outpost) -> tuple[Cost, Cost]:
@@ -118,7 +135,7 @@ def _passes(workload: Workload, policy: Policy, before: int, trained: int, froze
     step, prompt, response = workload.step, workload.prompt_tokens, workload.new_tokens
     copies = workload.prompts * -(-step.sampling.group_size // workload.responses_in_row)
     forward = copies * _forward(policy, prompt, 0) + workload.responses * _forward(policy, response, prompt)
-    again, epochs = step.learner.microbatching.remat in ("keep_attention", "full"), step.algorithm.update_epochs
+    again, epochs = workload.remat in ("keep_attention", "full"), step.algorithm.update_epochs
     each_epoch = trained * ((2 if policy.has_adapter else 3) + again) + frozen
     passes = before + epochs * (each_epoch + (trained + frozen) * (not step.algorithm.objective.separable))
     gathered = memory.cast_bytes(policy) * policy.layout.count("embed")
@@ -128,48 +145,8 @@ def _passes(workload: Workload, policy: Policy, before: int, trained: int, froze
     )
 
 
-def collective_bytes(program: str, trips: Mapping[str, int]) -> float:
-    """The size of each collective in optimised HLO, times the turns of the loops round it. An all-reduce counts twice.
-
-    A loop is known by the innermost name scope that it was traced in: one of `trips`, or `layers_xN`.
-    """
-    blocks = re.findall(r"^(ENTRY )?%?([\w.-]+) [^\n]*\{\n(.*?)^\}", program, re.MULTILINE | re.DOTALL)
-    bodies = {name: body for _, name, body in blocks}
-
-    def walk(name: str) -> dict[str, float]:
-        """By channel, since the parts of an asynchronous collective each repeat it."""
-        found: dict[str, float] = collections.defaultdict(float)
-        for line in bodies[name].splitlines():
-            if match := _COLLECTIVE.search(line):
-                sizes = [
-                    int(bits or 8) / 8 * math.prod(map(int, filter(None, shape.split(","))))
-                    for bits, shape in _ARRAY.findall(match[1])
-                ]
-                size = max(sizes) if "-start(" in line else sum(sizes)
-                is_whole = match[2] == "all-reduce" and "scatter" not in name
-                found[match[3]] = max(found[match[3]], size * (2 if is_whole else 1))
-            for role, callee in re.findall(r"\b(body|calls|to_apply)=%?([\w.-]+)", line):
-                turns = _turns(line, trips, bodies) if role == "body" else 1
-                for channel, size in walk(callee).items():
-                    key = f"{callee}/{channel}" if role == "body" else channel
-                    found[key] = max(found[key], turns * size)
-        return found
-
-    return sum(sum(walk(name).values()) for is_entry, name, _ in blocks if is_entry)
-
-
-def _turns(loop: str, trips: Mapping[str, int], bodies: Mapping[str, str]) -> int:
-    # The compiler's own loops, which pass a matrix round a ring while multiplying it, take two steps a turn.
-    if ring := re.search(r"condition=%?([\w.-]*windowed_dot_general[\w.-]*)", loop):
-        steps = re.search(r"constant\((\d+)\)", bodies[ring[1]])
-        return max(int(steps[1]) // 2, 1) if steps else 1
-    scope = re.search(r'op_name="[^"]*?(\w+)\)*/while"', loop)
-    name = scope[1] if scope else ""
-    return int(name.removeprefix("layers_x")) if name.startswith("layers_x") else trips.get(name, 1)
-
-
 def _forward(policy: Policy, tokens: int, before: int) -> float:
     """FLOPs for `tokens` that follow `before` others. Only responses, which follow a prompt, need logits."""
     products = policy.trunk_products + (policy.vocab_size * policy.width if before else 0)
-    attention = sum(2 * shape.depth * shape.heads * shape.head_width for shape in policy.caches) * (before + tokens / 2)
+    attention = sum(2 * shape.heads * shape.head_width for shape in policy.caches) * (before + tokens / 2)
     return 2 * tokens * (products + attention)

@@ -1,61 +1,87 @@
-"""The training loop's two programs, compiled with abstract weights."""
+"""The training loop's programs, compiled with abstract weights."""
 
 import re
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from jaxrl_llm.errors import UserError
+from jaxrl_llm.parallel.capacity import bytes_per_device
 from jaxrl_llm.plan.workload import Workload
+from jaxrl_llm.rollout.cache import Sequences
+from jaxrl_llm.rollout.slots import Draws, Seats, Slots
 
 _UNITS = {"B": 1, "K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
 
 
 class Program(NamedTuple):
+    """One phase of a step."""
+
     working_bytes: int
     """On one chip, besides the state."""
     code_bytes: int
-    text: str | None
-    """The optimised HLO; None if the compiler gave up for lack of memory."""
+    compiled: tuple[jax.stages.Compiled, ...]
+    """Empty if the compiler gave up for lack of memory."""
 
 
-def compile_sampler(workload: Workload, weight_bytes: int) -> Program:
-    """`weight_bytes` is the part of the state that it reads."""
-    arguments = workload.samplers_state, workload.abstract_prompts()
-    return _compile(jax.jit(workload.sampler.collect), arguments, weight_bytes)
+def trace_sampler(workload: Workload) -> list[jax.stages.Traced]:
+    """The jitted sampler; or for episodes on the host, their prefill and their decoding."""
+    if not workload.step.algorithm.plays_on_host:
+        return [workload.sampler.run_programs.trace_sampler(workload.samplers_state, workload.batch)]
+    sizes, prompts = workload.sizes, workload.batch
+    slots = Slots(workload.sampler.policy.for_sampling, workload.sampler.sampling)
+
+    def zeros(*shape: int) -> Any:
+        return np.zeros(shape, np.int32)
+
+    groups = sizes.shards, sizes.groups
+    contexts = Sequences(zeros(*groups, -(-workload.prompt_tokens // sizes.page)), zeros(*groups))
+    start = Slots.start.trace(slots, workload.samplers_state.params, prompts, contexts, sizes)
+    weights, cache, _ = start.out_info
+    weights = jax.tree.map(_placed, weights, slots.policy.shardings(weights))
+    cache = jax.tree.map(lambda x: _placed(x, slots.policy.layout.sharding(x.shape, ("rows", "heads"))), cache)
+    each = zeros(sizes.shards * sizes.slots)
+    seats = Seats(each, each, each, each, each, each > 0, zeros(len(each), -(-workload.new_tokens // sizes.page)))
+    draws = Draws(jax.eval_shape(jax.random.key, 0), zeros(), zeros() > 0)
+    return [start, Slots.sample.trace(slots, weights, cache, contexts, seats, draws, sizes, sizes.widths[0].segments, 0)]
 
 
-def compile_update(workload: Workload, state_bytes: int) -> Program:
-    step, replicated = workload.step, workload.step.policy.layout.sharding()
-    state = step.here(workload.state)
-    rollout, values = jax.eval_shape(workload.sampler.collect, workload.samplers_state, workload.abstract_prompts())
-    rollout, values = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), (rollout, values))
-    if step.reward:
-        values = dict.fromkeys(step.reward.names, jax.ShapeDtypeStruct(rollout.length.shape, "float32"))
-    pool = jax.eval_shape(step.pool, rollout, values)
-    for outpost in filter(lambda x: x.reads, step.outposts.values()):
-        bare = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), pool)
-        pool = pool._replace(
-            read={**pool.read, **jax.eval_shape(outpost.read_from, outpost.policy.abstract_params, {}, bare)}
-        )
-    pool = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=replicated), pool)
-    return _compile(jax.jit(step.learn, donate_argnums=0), (state, pool), state_bytes)
+def trace_update(workload: Workload) -> jax.stages.Traced:
+    return workload.step.run_programs.trace_update(workload.state, workload.batch)
 
 
-def _compile(function: Callable[..., Any], arguments: tuple, state_bytes: int) -> Program:
+def compile_sampler(workload: Workload) -> Program:
+    weights = bytes_per_device(workload.samplers_state.params)
+    first, *later = trace_sampler(workload)
+    found = [_compile(first, weights), *(_compile(x, 0) for x in later)]
+    compiled = tuple(x for program in found for x in program.compiled) if all(x.compiled for x in found) else ()
+    return Program(max(x.working_bytes for x in found), sum(x.code_bytes for x in found), compiled)
+
+
+def compile_update(workload: Workload) -> Program:
+    return _compile(trace_update(workload), bytes_per_device(workload.step.here(workload.state)))
+
+
+def _placed(x: Any, sharding: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
+
+
+def _compile(traced: jax.stages.Traced, state_bytes: int) -> Program:
+    """`state_bytes` is the part of the state that it reads."""
     try:
-        compiled = function.lower(*arguments).compile()  # type: ignore[attr-defined]
+        compiled = traced.lower().compile()
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise
-        # One message gives the temporaries alone, and the other the total.
+        # Of the TPU compiler's messages one gives the temporaries alone, and the other the total.
         used = re.search(r"(temporaries \(|Used )([\d.]+)([BKMGT])(\) exceeds available HBM| of \S+ hbm)", str(error))
         if not used:
-            raise UserError(f"The TPU compiler ran out of memory: {str(error)[:500]}") from error
+            raise UserError(f"The compiler ran out of the device's memory: {str(error)[:500]}") from error
         size = int(float(used[2]) * _UNITS[used[3]])
-        return Program(max(size - state_bytes, 0) if used[1] == "Used " else size, 0, None)
+        return Program(max(size - state_bytes, 0) if used[1] == "Used " else size, 0, ())
     memory = compiled.memory_analysis()
+    assert memory is not None
     outputs = memory.output_size_in_bytes - memory.alias_size_in_bytes
-    working = memory.argument_size_in_bytes - state_bytes + outputs + memory.temp_size_in_bytes
-    return Program(max(working, 0), memory.generated_code_size_in_bytes, compiled.as_text())
+    working = max(memory.argument_size_in_bytes - state_bytes, 0) + outputs + memory.temp_size_in_bytes
+    return Program(working, memory.generated_code_size_in_bytes, (compiled,))

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from jaxrl_llm.data import Tokenizer
+from jaxrl_llm.data.image_formats import ImageFormat, read_format
 from jaxrl_llm.models import DecoderConfig, folders
 from jaxrl_llm.models.scoring import AnyTokenizer
 
@@ -22,9 +23,10 @@ def _sizes(kind: str, vocabulary: int, width: int, mlp: int, layers: int, heads:
     )
 
 
-# The models of the shipped configs, so that those can be planned with no download and no access token.
+# The models of the shipped configs and of the documented figures, which can be planned with no download and no access token.
 KNOWN = {
     "Qwen/Qwen3-1.7B": _sizes("qwen3", 151936, 2048, 6144, 28, 16, 8) | dict(tie_word_embeddings=True),
+    "Qwen/Qwen3-8B": _sizes("qwen3", 151936, 4096, 12288, 36, 32, 8),
     "Qwen/Qwen3-30B-A3B": _sizes("qwen3_moe", 151936, 2048, 6144, 48, 32, 4)
     | dict(num_experts=128, num_experts_per_tok=8, moe_intermediate_size=768, norm_topk_prob=True),
     "meta-llama/Llama-3.1-8B-Instruct": _sizes("llama", 128256, 4096, 14336, 32, 32, 8),
@@ -35,6 +37,11 @@ KNOWN = {
 def read_config(name: str) -> dict[str, Any]:
     """Of a known model, or the `config.json` of a folder or a hub id."""
     return KNOWN.get(name) or folders.read_config(folders.fetch(name, ["config.json"]), name)
+
+
+def read_sight(name: str) -> ImageFormat | None:
+    """How a model scales images, if it sees any."""
+    return None if name in KNOWN else read_format(folders.fetch(name, ["config.json", "*processor_config.json"]))
 
 
 def read_shape(name: str) -> DecoderConfig:

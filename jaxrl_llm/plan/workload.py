@@ -3,32 +3,44 @@
 import functools
 from dataclasses import dataclass, replace
 
-import jax
-import jax.numpy as jnp
 from jax.sharding import Mesh
-from jax.typing import DTypeLike
 
 from jaxrl_llm.kernels import round_up
 from jaxrl_llm.models import Policy
 from jaxrl_llm.rollout.sizes import Sizes
 from jaxrl_llm.train import Step, TrainState
 from jaxrl_llm.train.snapshots import Snapshots
-from jaxrl_llm.types import STEP_LABELS, Prompts, Stored
-
-_ANSWER_BYTES = 16
+from jaxrl_llm.types import Prompts
 
 
 @dataclass(frozen=True)
 class Workload:
     step: Step
-    prompts: int
-    prompt_tokens: int
+    batch: Prompts
+    """On the host. Only its shapes count."""
     eval_prompts: int = 0
     """How many are evaluated at once."""
-    stored_tokens: int = 0
-    """The limit on a response in the data. Each prompt is taken to have `group_size` of them."""
     staleness: int = 0
     sampler_mesh: Mesh | None = None
+
+    def limited(self, cache_tokens: int | None, activation_bytes: int) -> "Workload":
+        """With other limits, which leave the state as it is."""
+        changed = replace(self, step=self.step.limited(cache_tokens, activation_bytes))
+        vars(changed)["state"] = self.state
+        return changed
+
+    @property
+    def prompts(self) -> int:
+        return len(self.batch.length)
+
+    @property
+    def prompt_tokens(self) -> int:
+        return self.batch.tokens.shape[1]
+
+    @property
+    def samples_during_update(self) -> bool:
+        """Whether the sampler's cache lies on the trainer's devices while the update runs."""
+        return bool(self.staleness and self.step.algorithm.plays_on_host and not self.sampler_mesh)
 
     @functools.cached_property
     def snapshots(self) -> Snapshots | None:
@@ -45,23 +57,27 @@ class Workload:
 
     @property
     def new_tokens(self) -> int:
-        return self.step.sampling.max_new_tokens if self.step.algorithm.samples else self.stored_tokens
+        stored = self.batch.stored.tokens.shape[-1] if self.batch.stored else 0
+        return max(self.step.sampling.max_new_tokens * self.step.algorithm.samples, stored)
 
     @functools.cached_property
     def sizes(self) -> Sizes:
-        return Sizes.of(self.sampler.policy.for_sampling, self.step.sampling, self.prompts)
-
-    @property
-    def waves(self) -> int:
-        return -(-self.responses // self.sizes.slots)
+        policy, on_host = self.sampler.policy.for_sampling, self.step.algorithm.plays_on_host
+        return Sizes.of(policy, self.step.sampling, self.prompts, self.prompt_tokens, on_host)
 
     @functools.cached_property
-    def row_length(self) -> int:
+    def _microbatching(self) -> tuple[int, str]:
         step = self.step
-        groups = self.prompts // step.algorithm.minibatches
-        return step.learner.microbatching.row_length(
-            step.policy, groups, step.sampling.group_size, self.prompt_tokens, self.new_tokens
-        )
+        shape = self.prompts // step.algorithm.minibatches, step.sampling.group_size, self.prompt_tokens
+        return step.learner.microbatching.chosen(step.policy, *shape, self.new_tokens)
+
+    @property
+    def row_length(self) -> int:
+        return self._microbatching[0]
+
+    @property
+    def remat(self) -> str:
+        return self._microbatching[1]
 
     @property
     def responses_in_row(self) -> int:
@@ -82,22 +98,8 @@ class Workload:
     @functools.cached_property
     def state(self) -> TrainState:
         """Abstract."""
-        return self.step.abstract_state(self.abstract_prompts())
+        return self.step.abstract_state(self.batch)
 
     @functools.cached_property
     def samplers_state(self) -> TrainState:
         return self.step.here(self.snapshots.abstract(self.state) if self.snapshots else self.state)
-
-    def abstract_prompts(self) -> Prompts:
-        def array(dtype: DTypeLike, *shape: int) -> jax.Array:
-            return jax.ShapeDtypeStruct((self.prompts, *shape), dtype, sharding=self.sampler.policy.layout.sharding())  # type: ignore[return-value]
-
-        extras = {"answer": array(jnp.uint8, _ANSWER_BYTES)}
-        size, stored = (self.step.sampling.group_size, self.stored_tokens), None
-        if self.step.algorithm.reads_stored:
-            rewards = dict.fromkeys(["reward", "score"], array(jnp.float32, size[0]))
-            marks = array(bool, *size), array(bool, size[0])
-            stored = Stored(array(jnp.int32, *size), array(jnp.int32, size[0]), *marks, rewards)
-            extras[STEP_LABELS] = array(jnp.float32, *size)
-        bare = Prompts(array(jnp.int32, self.prompt_tokens), array(jnp.int32), array(jnp.int32))
-        return replace(bare, extras=extras, stored=stored, contexts=dict.fromkeys(self.step.references, bare))

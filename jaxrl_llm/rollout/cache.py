@@ -23,7 +23,7 @@ Cache: TypeAlias = list[LayerCache]
 Inputs: TypeAlias = Callable[[Int[Array, "D R"], Int[Array, "D R N"]], tuple[Int[Array, "D R N"], View | None]]
 """`inputs(sequence, at)` gives the tokens at some places of some sequences, and their view with D x R rows."""
 
-_PAGES_MOVED_TOGETHER = 16
+PAGES_MOVED_TOGETHER = 16
 
 
 class Sequences(NamedTuple):
@@ -168,7 +168,7 @@ def move_pages(
         inputs = [(cache, CACHE_AXES), *((x.reshape(-1), ("rows",)) for x in pages)]
         return policy.layout.per_shard(move_in_shard, inputs, CACHE_AXES)
 
-    return _in_batches(moved, _PAGES_MOVED_TOGETHER, move, cache)
+    return _in_batches(moved, PAGES_MOVED_TOGETHER, move, cache)
 
 
 def of_shard(table: Array, index: Array) -> Array:

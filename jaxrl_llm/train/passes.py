@@ -223,7 +223,7 @@ def _cut_off(chunk: Chunk, cutoffs: Array) -> Chunk:
     """Without the tokens that are less likely than the sampler's cut-off. The token that was drawn always stays."""
     is_kept = jax.nn.softmax(jax.lax.stop_gradient(chunk.logits)) >= cutoffs
     is_kept |= jnp.arange(chunk.logits.shape[-1]) == chunk.targets[..., None]
-    return chunk._replace(logits=jnp.where(is_kept, chunk.logits, -jnp.inf))
+    return replace(chunk, logits=jnp.where(is_kept, chunk.logits, -jnp.inf))
 
 
 def _source(rows: Mapping[str, Rows]) -> Array:

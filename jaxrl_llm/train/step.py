@@ -92,7 +92,7 @@ class Step:
         given = self.sourced(skip={*(models or {}), *(inherited or {})}) | dict(models or {})
         return self.settled(jax.jit(self._init)(params, key, prompts, given, inherited or {}))
 
-    def limited(self, cache_tokens: int, activation_bytes: int) -> "Step":
+    def limited(self, cache_tokens: int | None, activation_bytes: int) -> "Step":
         """The same step with these limits on its cache and on its activations."""
         microbatching = replace(self.learner.microbatching, activation_bytes=activation_bytes)
         step = replace(

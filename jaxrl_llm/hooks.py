@@ -11,6 +11,7 @@ import optax
 from jaxrl_llm.errors import UserError, require
 from jaxrl_llm.parts import POLICY, REFERENCE, Model, Part
 from jaxrl_llm.train import Step, TrainState
+from jaxrl_llm.train.algorithm import ScopedHook
 
 __all__ = ["every", "refresh", "reset_optimizer"]
 
@@ -20,8 +21,9 @@ Hook: TypeAlias = Callable[[TrainState, Step], TrainState]
 def every(steps: int, *hooks: Hook) -> Part:
     """Runs `hooks` after each step whose number is a multiple of `steps`."""
     require(steps >= 1, f"A hook can run every 1 step or more, not every {steps}.")
+    kind = ScopedHook if all(isinstance(hook, ScopedHook) for hook in hooks) else Part
 
-    @Part.using(*hooks, role="hook")
+    @kind.using(*hooks, role="hook")
     def sometimes(state: TrainState, step: Step) -> TrainState:
         changed, is_due = state, state.step % steps == 0
         for hook in hooks:
@@ -35,7 +37,7 @@ def refresh(model: Model = REFERENCE, share: float = 1.0, source: Model = POLICY
     """Moves a copy of the policy `share` of the way to the present weights of the policy, or of another copy."""
     require(0 < share <= 1, f"The share must be above 0 and at most 1, but it is {share}.")
 
-    @Part.using(role="hook", models=(model, source))
+    @ScopedHook.using(role="hook", models=(model, source))
     def hook(state: TrainState, step: Step) -> TrainState:
         for name in {model.name, source.name} & step.learner.models.keys():
             raise UserError(f"'{model.name}' follows '{source.name}', so '{name}' must start as a copy of the policy.")
@@ -53,7 +55,7 @@ def reset_optimizer() -> Part:
     def is_schedule(node: optax.OptState) -> bool:
         return isinstance(node, optax.ScaleByScheduleState)
 
-    @Part.using(role="hook")
+    @ScopedHook.using(role="hook")
     def hook(state: TrainState, step: Step) -> TrainState:
         fresh = step.optimizer.init(step.policy.split(state.params)[0])
         kept = jax.tree.map(

@@ -17,8 +17,11 @@ from jaxrl_llm.checkpoints.mirror import Mirror, reaching
 from jaxrl_llm.data.json_files import read_json
 from jaxrl_llm.errors import UserError, require
 
-FORMAT = 1
-"""The version of the run directory and its checkpoints. Raise it, with a migration, when either changes."""
+FORMAT = 2
+"""The version of the run directory and its checkpoints. Raise it, with a migration, when either changes.
+
+In format 1 each checkpoint holds every model. In format 2 it may refer to `frozen_models/` for a model instead.
+"""
 
 _SYNC_SECONDS = 60
 
@@ -40,6 +43,7 @@ class RunDirectory:
         """A random name, while this object holds the lock."""
         self.checkpoints = self._root / "checkpoints"
         self.frozen = self._root / "frozen"
+        self.frozen_models = self._root / "frozen_models"
         self.path = self._mirror.local if self._mirror else Path(self._root)
         self.manifest = self.path / "run.json"
         self.base_model = self.path / "base_model"
@@ -66,7 +70,7 @@ class RunDirectory:
         require(not self.path.is_file(), f"{self} is a file. Give a folder as --workdir.")
         self.path.mkdir(parents=True, exist_ok=True)
         with contextlib.nullcontext() if self._mirror else self._file_lock():
-            ours = (self.base_model, self.checkpoints, self.frozen, self.plot, *self._logs)
+            ours = (self.base_model, self.checkpoints, self.frozen, self.frozen_models, self.plot, *self._logs)
             foreign = [path.name for path in ours if not self.manifest.exists() and path.exists()]
             require(
                 not foreign, f"{self} is not a run, and training would overwrite {foreign}. Choose another --workdir."
@@ -119,13 +123,30 @@ class RunDirectory:
         manifest = read_json(self.manifest)
         found = manifest.get("format")
         require(found is not None, f"{self}/run.json was not written by jaxrl_llm. Choose another folder.")
-        require(found == FORMAT, f"{self} has format {found}, but this version reads {FORMAT}. Upgrade jaxrl_llm.")
+        require(
+            found in range(1, FORMAT + 1),
+            f"{self} has format {found}, but this version reads formats up to {FORMAT}. Upgrade jaxrl_llm.",
+        )
         return manifest
 
     def write_manifest(self, content: Mapping[str, Any]) -> None:
+        """A run that has taken steps keeps its format until `upgrade_format` is called."""
+        stored = self.read_manifest() if self.has_steps() else {}
+        self._replace_manifest({"format": stored.get("format", FORMAT), **content})
+
+    def upgrade_format(self) -> None:
+        """Marks an older run as one of the present format, if this holds the lock. Call it before adding a checkpoint.
+
+        Until then the version that wrote the run can still open it. Afterwards that version refuses it.
+        """
+        manifest = self.read_manifest() if self.owner else {}
+        if manifest and manifest["format"] < FORMAT:
+            self._replace_manifest(manifest | {"format": FORMAT})
+
+    def _replace_manifest(self, manifest: Mapping[str, Any]) -> None:
         staged = self.manifest.with_suffix(".tmp")
         with staged.open("w", encoding="utf-8") as file:
-            json.dump({"format": FORMAT, **content}, file, indent=2)
+            json.dump(manifest, file, indent=2)
             file.flush()
             os.fsync(file.fileno())
         staged.replace(self.manifest)

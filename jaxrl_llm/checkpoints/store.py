@@ -1,6 +1,7 @@
 """Asynchronous Orbax checkpoints of named pytrees."""
 
 import contextlib
+import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
@@ -55,14 +56,24 @@ class CheckpointStore:
         """The newest step that is saved or being saved."""
         return self._manager.latest_step()
 
-    def save(self, step: int, items: Mapping[str, Any]) -> None:
-        """Returns once the arrays are copied off the devices, and writes in the background."""
+    @property
+    def oldest(self) -> int | None:
+        """The earliest step that is still kept."""
+        return min(self._manager.all_steps(), default=None)
+
+    def save(self, step: int, items: Mapping[str, Any], metadata: Mapping[str, Any] | None = None) -> None:
+        """Returns once the arrays are copied off the devices, and writes in the background. `metadata` must be JSON."""
         items = jax.tree.map(_writable, dict(items))
         arguments = ocp.args.Composite(**{name: ocp.args.PyTreeSave(tree) for name, tree in items.items()})
         if jax.process_count() > 1:  # Orbax then synchronises all devices.
             turns.settle()
         with self._writing():
-            self._manager.save(step, args=arguments, force=True, custom_metadata={"format": FORMAT})
+            self._manager.save(step, args=arguments, force=True, custom_metadata={"format": FORMAT, **(metadata or {})})
+
+    def metadata(self, step: int) -> dict[str, Any]:
+        """What `save` was given as `metadata`, and the checkpoint's `format`."""
+        with self._reading(step):
+            return json.loads((self._path / str(step) / "_CHECKPOINT_METADATA").read_text())["custom_metadata"]
 
     def clear(self) -> None:
         for step in list(self._manager.all_steps()):
@@ -77,14 +88,19 @@ class CheckpointStore:
         arguments = ocp.args.Composite(
             **{name: ocp.args.PyTreeRestore(tree, layout(tree), partial_restore=partial) for name, tree in like.items()}
         )
-        try:
+        with self._reading(step):
             restored = self._manager.restore(step, args=arguments)
+        return {name: restored[name] for name in like}
+
+    @contextlib.contextmanager
+    def _reading(self, step: int) -> Iterator[None]:
+        try:
+            yield
         except Exception as error:  # Orbax and TensorStore raise many types, a bare Exception among them.
             raise UserError(
                 f"Cannot read the checkpoint {self._path / str(step)} ({_reason(error)}). If it is damaged, "
                 "move it out of that folder to go back to the one before."
             ) from error
-        return {name: restored[name] for name in like}
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:

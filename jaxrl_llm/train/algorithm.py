@@ -22,6 +22,10 @@ from jaxrl_llm.transforms import keep
 from jaxrl_llm.types import Advantage, Batch
 
 
+class ScopedHook(Part):
+    """A hook that touches no model but the policy and those in its `models`. Any other hook may change any model."""
+
+
 @dataclass(frozen=True, eq=False)
 class Algorithm:
     """Responses are gathered and scored, pass through `transforms`, get their advantages, and meet the loss.
@@ -164,6 +168,16 @@ class Algorithm:
             scores = own.scores and own.scores.joined(model.scores)
             found[model.name] = replace(own, source=own.source or model.source, scores=scores)
         return {name: model for name, model in found.items() if name != POLICY.name}
+
+    @functools.cached_property
+    def frozen_models(self) -> tuple[str, ...]:
+        """The names of the other models that are not trained, and that no hook may touch."""
+        touched = set[str]()
+        for hook in self.hooks:
+            if not isinstance(hook, ScopedHook):
+                return ()
+            touched.update(model.name for model in hook.models)
+        return tuple(name for name, model in self.other_models.items() if not model.trained and name not in touched)
 
     @property
     def samples(self) -> bool:

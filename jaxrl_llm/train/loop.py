@@ -22,7 +22,7 @@ from jaxrl_llm.train.health import Health
 from jaxrl_llm.train.interrupts import stop_requests
 from jaxrl_llm.train.programs import Programs, timed
 from jaxrl_llm.train.records import Records
-from jaxrl_llm.train.saving import Saver, restore_model
+from jaxrl_llm.train.saving import Saver
 from jaxrl_llm.train.state import TrainState
 from jaxrl_llm.train.step import Step
 from jaxrl_llm.types import Params, Prompts
@@ -109,19 +109,10 @@ class Loop:
         schedule, programs = self.schedule, Programs(self.step, donate=True)
         health = Health(self.step.sampling.max_new_tokens, self.step.algorithm)
         with CheckpointStore(self.directory.checkpoints, schedule.keep_checkpoints) as store:
-            saver, first = Saver(self.step.policy, self.directory, store), store.latest or 0
+            saver, first = Saver(self.step, self.directory, store), store.latest or 0
             if first > (schedule.end or first):
                 return None
-            if first > schedule.start:
-                state = saver.restore(first, self._feed.abstract(self.course.abstract_state()))
-            else:
-                models = (
-                    replace(self.step, outposts={}).abstract_state(self.prompts(0)).models if self.inherited else {}
-                )
-                inherited = {name: restore_model(store, first, name, models[name].params) for name in self.inherited}
-                state = initial_state(saver.restore_params(first) if first else None, inherited)
-                del inherited
-                state = self._feed.start(self.course.start(state))
+            state = self._resume(saver, first) if first > schedule.start else self._begin(saver, first, initial_state)
             done = first
             self.watcher.started(self, done)
             with (
@@ -155,7 +146,9 @@ class Loop:
         self.is_over = stops or done >= schedule.steps
         if self.is_over:
             self.watcher.finished(done)
-        self.directory.sync()
+        with hosts.together("writing the logs"):
+            self.directory.sync()
+        saver.prune()
         return state
 
     def prompts(self, draw: int) -> Prompts:
@@ -163,6 +156,26 @@ class Loop:
         return self.dataset.batch(
             self.dataset.indices(draw, schedule.prompts_per_step, schedule.shuffle_seed, schedule.bundle)
         )
+
+    def _resume(self, saver: Saver, first: int) -> TrainState:
+        """The state in this stage's checkpoint of step `first`."""
+        like = self._feed.abstract(self.course.abstract_state())
+        if first < self.schedule.last:  # Or else no checkpoint will follow.
+            saver.freeze_stored(first, like.models)
+        return saver.restore(first, like)
+
+    def _begin(
+        self, saver: Saver, first: int, initial_state: Callable[[Params | None, dict[str, Params]], TrainState]
+    ) -> TrainState:
+        """The stage's first state, after `first` steps of earlier stages."""
+        models = replace(self.step, outposts={}).abstract_state(self.prompts(0)).models if self.inherited else {}
+        like = {name: models[name] for name in self.inherited}
+        saver.freeze_stored(first, like)
+        inherited = {name: saver.restore_model(first, name, model.params) for name, model in like.items()}
+        state = initial_state(saver.restore_params(first) if first else None, inherited)
+        del inherited
+        saver.freeze_new(first, state)
+        return self._feed.start(self.course.start(state))
 
     def _check_in(self, stop: threading.Event) -> bool:
         """Uploads the logs now and then, and says whether any host has been asked to stop."""

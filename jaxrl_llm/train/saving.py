@@ -1,62 +1,130 @@
 """A `TrainState` in a run directory. The items' names and contents are part of the directory's format."""
 
 import contextlib
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from jaxrl_llm.checkpoints import CheckpointStore, RunDirectory
+from jaxrl_llm.checkpoints.frozen_models import FrozenModels
 from jaxrl_llm.errors import UserError, require
-from jaxrl_llm.models import Policy
+from jaxrl_llm.models import Policy, trees
 from jaxrl_llm.models.exporting import Reader
 from jaxrl_llm.parallel import hosts
 from jaxrl_llm.parts import POLICY
 from jaxrl_llm.train.state import ModelState, TrainState
+from jaxrl_llm.train.step import Step
 from jaxrl_llm.types import Params
 
+_FROZEN_AT = "frozen_models"
+"""The key, in a checkpoint's metadata, of the step at which each of its frozen models was written."""
 
-@dataclass(frozen=True)
+
 class Saver:
-    """Checkpoints hold the weights that are trained. Frozen ones are written once, before the first."""
+    """Writes and reads the checkpoints of one stage. They hold only what changes.
 
-    policy: Policy
-    directory: RunDirectory
-    store: CheckpointStore
+    The policy's frozen weights are written once for the run, before the first checkpoint. A frozen model is written
+    once, when it is first frozen, and the checkpoints say at which step that was.
+    """
+
+    def __init__(self, step: Step, directory: RunDirectory, store: CheckpointStore) -> None:
+        self._step = step
+        self._policy = step.policy
+        self._directory = directory
+        self._store = store
+        self._frozen_models = FrozenModels(directory.frozen_models)
+        self._frozen_at: dict[str, int] = {}
 
     def save(self, step: int, state: TrainState) -> None:
         with hosts.together("writing the logs"):
-            self.directory.sync()  # So that no checkpoint gets ahead of them.
-        frozen = self.policy.split(state.params)[1]
-        if frozen and self.store.latest is None:
-            with CheckpointStore(self.directory.frozen, keep=1) as store:
+            self._directory.upgrade_format()
+            self._directory.sync()  # So that no checkpoint gets ahead of them.
+        frozen = self._policy.split(state.params)[1]
+        if frozen and self._store.latest is None:
+            with CheckpointStore(self._directory.frozen, keep=1) as store:
                 store.clear()  # A run that was killed just here may have had other weights.
                 store.save(0, {"params": frozen})
-        self.store.save(step, self._items(state))
+        self._store.save(step, self._items(state, without=self._frozen_at), {_FROZEN_AT: dict(self._frozen_at)})
 
     def restore(self, step: int, like: TrainState) -> TrainState:
-        items = self.store.restore(step, self._items(like))
-        models = {name: ModelState(**items[f"model_{name}"]) for name in like.models}
+        """The state in a checkpoint of this stage, whether that holds a frozen model or refers to it."""
+        apart = _frozen_at(self._store, step)
+        items = self._store.restore(step, self._items(like, without=apart))
+        models = {}
+        for name, model in like.models.items():
+            if name in apart:
+                models[name] = ModelState(self._frozen_models.read(name, apart[name], model.params))
+            else:
+                models[name] = ModelState(**items[f"model_{name}"])
         return TrainState(params=self._whole(items["params"]), models=models, **items["training"])
 
     def restore_params(self, step: int) -> Params:
         """The policy's weights alone, which all stages of a run have in common."""
-        return self._whole(
-            self.store.restore(step, {"params": self.policy.split(self.policy.abstract_params)[0]})["params"]
-        )
+        like = self._policy.split(self._policy.abstract_params)[0]
+        return self._whole(self._store.restore(step, {"params": like})["params"])
+
+    def restore_model(self, step: int, name: str, like: Params) -> Params:
+        """One model's weights alone, from a checkpoint of any stage."""
+        return _restore_model(self._directory, self._store, step, name, like)
+
+    def freeze_stored(self, step: int, like: Mapping[str, ModelState]) -> None:
+        """Makes later checkpoints refer to the frozen ones among the models `like`, which go on from that of `step`.
+
+        A model that this checkpoint holds itself was trained until now, or the checkpoint has format 1. Its float32
+        weights are copied, since the checkpoint will be deleted and the state has them rounded.
+        """
+        for name in self._step.algorithm.frozen_models:
+            if name not in like:
+                continue
+            if (written := _frozen_at(self._store, step).get(name)) is not None:
+                self._frozen_at[name] = written
+            else:
+                unrounded = _unrounded(self._step.policies[name], like[name].params)
+                self._freeze(name, step, self.restore_model(step, name, unrounded))
+
+    def freeze_new(self, step: int, state: TrainState) -> None:
+        """Writes the frozen models of a stage's first `state`, except those that `freeze_stored` has dealt with."""
+        for name in self._step.algorithm.frozen_models:
+            if name in self._frozen_at:
+                continue
+            weights = state.models[name].params
+            if step > 0 and name not in self._step.learner.models:
+                # This copy of the policy will be all that is left of the earlier stages' result, so it is not rounded.
+                weights = trees.join(weights, self._step.policies[name].own(self._policy.split(state.params)[0]))
+            self._freeze(name, step, weights)
+
+    def prune(self) -> None:
+        """Deletes the frozen models that only deleted checkpoints referred to. No save may be in progress."""
+        if (oldest := self._store.oldest) is None:
+            return
+        try:
+            needed = _frozen_at(self._store, oldest)
+        except UserError:  # The checkpoint is damaged, so there is no telling what it needs: all is kept.
+            oldest = 0
+            needed = {}
+        self._frozen_models.prune(oldest, needed)
+
+    def _freeze(self, name: str, step: int, weights: Params) -> None:
+        with hosts.together("writing the logs"):
+            self._directory.sync()  # Raises if another run has taken the directory over.
+        self._frozen_models.write(name, step, weights)
+        self._frozen_at[name] = step
 
     def _whole(self, trained: Params) -> Params:
-        return self.policy.join(trained, _frozen(self.directory, self.policy.split(self.policy.abstract_params)[1]))
+        like = self._policy.split(self._policy.abstract_params)[1]
+        return self._policy.join(trained, _frozen(self._directory, like))
 
-    def _items(self, state: TrainState) -> dict[str, Any]:
+    def _items(self, state: TrainState, without: Collection[str]) -> dict[str, Any]:
         training = {name: getattr(state, name) for name in ("step", "draws", "key", "opt_state", "memory")}
-        models = {f"model_{name}": model._asdict() for name, model in state.models.items()}
-        return {"params": self.policy.split(state.params)[0], "training": training} | models
+        models = {f"model_{name}": model._asdict() for name, model in state.models.items() if name not in without}
+        return {"params": self._policy.split(state.params)[0], "training": training} | models
 
 
-def restore_model(store: CheckpointStore, step: int, name: str, like: Params) -> Params:
-    """Any of the weights that a checkpoint has for the model `name`."""
+def _restore_model(directory: RunDirectory, store: CheckpointStore, step: int, name: str, like: Params) -> Params:
+    """Any of the weights that a checkpoint has, or refers to, for the model `name`, in the types of `like`."""
     if name == POLICY.name:
         return store.restore(step, {"params": like}, partial=True)["params"]
+    if (written := _frozen_at(store, step).get(name)) is not None:
+        return FrozenModels(directory.frozen_models).read(name, written, like)
     return store.restore(step, {f"model_{name}": {"params": like}}, partial=True)[f"model_{name}"]["params"]
 
 
@@ -73,7 +141,9 @@ def saved_weights(
             raise missing
         require((directory.checkpoints / str(number)).exists(), f"{directory} has no checkpoint of step {number}.")
         require(
-            name == POLICY.name or (directory.checkpoints / str(number) / f"model_{name}").exists(),
+            name == POLICY.name
+            or (directory.checkpoints / str(number) / f"model_{name}").exists()
+            or name in _frozen_at(store, number),
             f"The checkpoint of {directory} at step {number} is from a stage without the model '{name}'.",
         )
 
@@ -81,10 +151,20 @@ def saved_weights(
 
         def read(like: Params) -> Params:
             trained, frozen = (like, {}) if is_whole else policy.split(like)
-            found = restore_model(store, number, name, trained) if trained else {}
+            found = _restore_model(directory, store, number, name, trained) if trained else {}
             return policy.join(found, _frozen(directory, frozen))
 
         yield read, number
+
+
+def _frozen_at(store: CheckpointStore, step: int) -> dict[str, int]:
+    """For each model that a checkpoint refers to, the step at which it was written. Format 1 refers to none."""
+    return store.metadata(step).get(_FROZEN_AT, {})
+
+
+def _unrounded(policy: Policy, like: Params) -> Params:
+    """Abstract weights in the types that they have when the model is trained."""
+    return trees.map_leaves(lambda keys, x: x.update(dtype=trees.get(policy.abstract_params, keys).dtype), like)
 
 
 def _frozen(directory: RunDirectory, like: Params) -> Params:

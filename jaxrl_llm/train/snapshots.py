@@ -64,8 +64,7 @@ class Snapshots:
         trained, frozen = step.policy.split(state.params)
         changing, constant = {POLICY.name: trained}, {POLICY.name: frozen}
         for name in sorted(used):
-            may_change = algorithm.other_models[name].trained or algorithm.hooks
-            (changing if may_change else constant)[name] = state.models[name].params
+            (constant if name in algorithm.frozen_models else changing)[name] = state.models[name].params
         return changing, constant
 
     def _assembled(self, state: TrainState, changing: Named, constant: Named, step: Any, key: Any) -> TrainState:

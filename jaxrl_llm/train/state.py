@@ -1,7 +1,7 @@
 """Everything that changes in training, as one pytree."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,16 +10,22 @@ from jax import Array
 from jaxtyping import Int, UInt32
 
 from jaxrl_llm.errors import require
-from jaxrl_llm.models import Policy
+from jaxrl_llm.models import Policy, trees
 from jaxrl_llm.models.policy import VALUE_HEAD
 from jaxrl_llm.parts import Model
 from jaxrl_llm.train.gradient import Learner, Named
 from jaxrl_llm.types import Params
 
+if TYPE_CHECKING:
+    from jaxrl_llm.train.step import Step
+
 
 class ModelState(NamedTuple):
     params: Params
-    """A copy of the policy holds only the weights that the policy trains, so with LoRA only an adapter."""
+    """A copy of the policy holds only the weights that the policy trains, so with LoRA only an adapter.
+
+    A model among the algorithm's `frozen_models` has its matrices in the type that they are multiplied in.
+    """
     opt_state: optax.OptState | None = None
 
 
@@ -48,38 +54,38 @@ def copy_of(policy: Policy, model: Model) -> Policy:
     return policy.with_value_head if model.value_head and not policy.value_head else policy
 
 
-def start_model(
-    learner: Learner,
-    model: Model,
-    optimizer: optax.GradientTransformation,
-    params: Params,
-    given: Params | None,
-    inherited: Params | None = None,
-) -> ModelState:
+def start_model(step: "Step", name: str, params: Params, given: Params | None, inherited: Params | None) -> ModelState:
     """From the policy's `params`, the weights `given` for a model that is no copy, or those of an earlier state."""
+    learner = step.learner
+    model = step.algorithm.other_models[name]
     require(
         inherited is not None or (given is not None) == (model.name in learner.models),
         f"Give the model '{model.name}' to both `make_step` and `step.init` under `models`, or to neither.",
     )
     if inherited is not None:
-        weights = jax.tree.map(jnp.copy, inherited)
+        weights = _typed_for_training(learner.policy_of(name, inherited), inherited)
     elif given is None:
         copy = copy_of(learner.policy, model)
         weights = copy.new_heads() | jax.tree.map(jnp.copy, copy.own(learner.policy.split(params)[0]))
     else:
-        weights = jax.tree.map(
-            lambda x, like: jnp.array(x, like.dtype), given, learner.models[model.name].abstract_params
-        )
+        weights = jax.tree.map(lambda x, like: jnp.array(x, like.dtype), given, learner.models[name].abstract_params)
         if model.blend < 1:
             shapes = [jax.tree.map(jnp.shape, tree | {VALUE_HEAD: None}) for tree in (params, weights)]
             require(
                 shapes[0] == shapes[1],
                 f"The model '{model.name}' is blended with the policy, so both need the same weights and no adapter.",
             )
-            own = {name: params.get(name, part) for name, part in weights.items()}
+            own = {key: params.get(key, part) for key, part in weights.items()}
             weights = optax.incremental_update(weights, own, model.blend)
-    trained = learner.policy_of(model.name, weights).split(weights)[0]
-    return ModelState(weights, optimizer.init(trained) if model.trained else None)
+    policy = learner.policy_of(name, weights)
+    if name in step.algorithm.frozen_models:
+        return ModelState(policy.narrowed(weights))
+    return ModelState(weights, step.optimizer.init(policy.split(weights)[0]) if model.trained else None)
+
+
+def _typed_for_training(policy: Policy, weights: Params) -> Params:
+    """A copy of the weights in the types of `policy.abstract_params`, even if they come from a frozen model."""
+    return trees.map_leaves(lambda keys, x: jnp.array(x, trees.get(policy.abstract_params, keys).dtype), weights)
 
 
 def other_weights(learner: Learner, state: TrainState) -> Named:

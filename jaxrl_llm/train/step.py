@@ -321,8 +321,8 @@ class Step:
             raise unknown("model", name, algorithm.other_models)
         params = jax.tree.map(lambda x, like: jnp.array(x, like.dtype), params, policy.abstract_params)
         models = {
-            name: start_model(self.learner, model, self.optimizer, params, given.get(name), inherited.get(name))
-            for name, model in algorithm.other_models.items()
+            name: start_model(self, name, params, given.get(name), inherited.get(name))
+            for name in algorithm.other_models
         }
         prompts = prompts and replace(prompts, images=self._seen(params, prompts.images))
         memory = {transform.name: transform.init(prompts) for transform in algorithm.pipeline if transform.init}

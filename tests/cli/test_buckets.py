@@ -44,7 +44,7 @@ def test_a_run_in_a_bucket_resumes_exports_and_yields_to_a_newer_one(in_cloud, c
     def train(workdir, steps):
         config = dict(steps=steps, prompts_per_step=2, group_size=4, max_new_tokens=4, learning_rate=1e-2, eval_every=0)
         config |= dict(checkpoint_every=1, keep_checkpoints=1, reward=f"{tmp_path / 'reward.py'}:digits")
-        config |= {"model.name": model_folder, "lora.rank": 2, "lora.targets": "q_proj,up_proj"}
+        config |= {"model.name": model_folder, "lora.rank": 2, "lora.targets": "q_proj,up_proj", "kl_coef": 0.1}
         return "train", "grpo", f"--workdir={workdir}", *(f"--config.{key}={value}" for key, value in config.items())
 
     (tmp_path / "reward.py").write_text(REWARD)
@@ -59,6 +59,7 @@ def test_a_run_in_a_bucket_resumes_exports_and_yields_to_a_newer_one(in_cloud, c
     assert "has taken over" in in_cloud(*train(RUN, 4), status=2)
     names = [unquote(path.name).split("/") for path in (tmp_path / "bucket").iterdir()]
     assert {name[3] for name in names if name[2] == "checkpoints" and name[3]} == {"3"}
+    assert ["frozen_models", "reference", "0", "params"] in [name[2:6] for name in names]
 
     in_cloud("export", RUN, tmp_path / "from_bucket")
     assert command("export", tmp_path / "local", tmp_path / "from_disk").status == 0

@@ -84,7 +84,7 @@ def config(model_folder, tmp_path_factory):
         "reward_timeout": 0,  # So that the reward knows its host, and can signal it.
         "mesh.tensor": 2,
         "mesh.sampling_tensor": 4,
-        **dict(steps=STEPS, prompts_per_step=3, group_size=4, max_new_tokens=6, learning_rate=1e-3),
+        **dict(steps=STEPS, prompts_per_step=3, group_size=4, max_new_tokens=6, learning_rate=1e-3, kl_coef=0.1),
         **dict(checkpoint_every=1, eval_every=0, sample_groups=3),
     }
 

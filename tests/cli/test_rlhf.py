@@ -94,6 +94,45 @@ def test_rlhf_resumes_bit_for_bit(config, unbroken, tmp_path, step):
     assert untimed(directory) == untimed(unbroken[0])
 
 
+def test_frozen_models_are_written_once_and_keep_the_float32_weights_that_were_trained(folder, tmp_path):
+    """In bfloat16, the reward model rests while DPO trains the policy, and learns again afterwards."""
+    stages = [{"recipe": "reward_model", "steps": 1}, {"recipe": "dpo", "steps": 2}]
+    stages.append({"recipe": "reward_model", "steps": 1, "learning_rate": 0.0})
+    settings = SMALL | {"model.name": folder, "model.dtype": "bfloat16", "data.path": folder / "train.jsonl"}
+    directory = RunDirectory(tmp_path / "run")
+
+    def run(directory, steps, keep=9):
+        config = load_config("grpo", settings | {"stages": stages, "keep_checkpoints": keep})
+        config.steps = steps
+        return jax.device_get(train(config, directory.path))
+
+    def saved(directory, model, step):
+        return jax.device_get(load_run(directory.checkpoints / str(step), model=model)[1])
+
+    def written(directory):
+        return sorted(f"{path.parent.name}/{path.name}" for path in directory.frozen_models.glob("*/*"))
+
+    unbroken = run(directory, 3)
+    matrices = [x for x in jax.tree.leaves(unbroken.models) if x.ndim == 2 and len(x) > 1]
+    assert {x.dtype.name for x in matrices} == {"bfloat16"}
+    assert written(directory) == ["reference/1", "reward_model/1"]
+    assert [path.parent.name for path in directory.checkpoints.glob("*/model_*")] == ["1"]
+    policy = saved(directory, "policy", 1)
+    scorer = saved(directory, "reward_model", 1)
+
+    resumed = rewound(directory, 2, tmp_path / "resumed")
+    chex.assert_trees_all_equal(run(resumed, 3, keep=1), unbroken)
+    assert written(resumed) == written(directory)
+    chex.assert_trees_all_equal(saved(resumed, "reference", 3), policy)
+    chex.assert_trees_all_equal(saved(resumed, "reward_model", 3), scorer)
+    chex.assert_trees_all_equal(run(resumed, 4, keep=1).models["reward_model"].params, scorer)
+    assert written(resumed) == []
+
+    shutil.rmtree(directory.frozen_models)
+    with pytest.raises(UserError, match="'reference' are missing from"):
+        saved(directory, "reference", 3)
+
+
 @pytest.mark.parametrize(("name", "model"), [("prime", "implicit_prm"), ("cooper", "reward_model")])
 def test_models_that_learn_together_resume_bit_for_bit(folder, tmp_path, name, model):
     config = load_config(

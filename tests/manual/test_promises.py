@@ -7,13 +7,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import chex
 import jax
 import numpy as np
 import pytest
 
 import jaxrl_llm as jrl
 from docs import generate
-from jaxrl_llm.checkpoints import RunDirectory
+from jaxrl_llm.checkpoints import FORMAT, RunDirectory
 from jaxrl_llm.cli.arguments import parse
 from jaxrl_llm.envs.tasks import _TASKS
 from jaxrl_llm.launch.config import default_config, flatten, named_configs
@@ -66,9 +67,11 @@ def test_a_run_of_format_1_exports_resumes_and_reports(command):
     np.testing.assert_allclose(logits("before"), stored["logits"], atol=1e-5)
     Path("rows.jsonl").write_text("\n".join(map(json.dumps, stored["rows"])))
     flags = (f"--config.{key}={value}" for key, value in stored["config"].items())
-    done = command(
-        "train", "ppo_separate", "--workdir=run", *flags, "--config.data.path=rows.jsonl", "--config.steps=3"
-    )
+    train = "train", "ppo_separate", "--workdir=run", *flags, "--config.data.path=rows.jsonl"
+    reference = jax.device_get(jrl.launch.load_run(run, model="reference")[1])
+    assert command(*train, "--config.steps=2").status == 0
+    assert RunDirectory(run).read_manifest()["format"] == 1  # No checkpoint was added, so its own version can open it.
+    done = command(*train, "--config.steps=3")
     assert done.status == 0, done.err
     assert "Resuming after step 2" in done.err
     metrics = RunDirectory(run).metrics.read()
@@ -76,6 +79,26 @@ def test_a_run_of_format_1_exports_resumes_and_reports(command):
     assert {name: metrics[-1][name] for name in stored["step_3"]} == pytest.approx(stored["step_3"], rel=1e-3)
     np.testing.assert_allclose(logits("after"), stored["logits_after"], atol=1e-3)
     assert command("report", run).status == 0
+    assert RunDirectory(run).read_manifest()["format"] == FORMAT
+    assert [path.name for path in Path(run).glob("checkpoints/*/model_*")] == ["model_critic"]
+    chex.assert_trees_all_equal(jax.device_get(jrl.launch.load_run(run, model="reference")[1]), reference)
+
+
+def test_a_run_of_format_2_is_restored_and_exports(tmp_path, monkeypatch):
+    """It computes in bfloat16, and its checkpoint refers to a reference and to a reward model of an earlier stage."""
+    monkeypatch.chdir(tmp_path)
+    run = shutil.copytree(FIXTURES / "format_2" / "run", "run")
+    stored = json.loads((FIXTURES / "format_2" / "expected.json").read_text())
+    Path("rows.jsonl").write_text("\n".join(map(json.dumps, stored["rows"])))
+
+    def magnitude(tree):
+        return sum(np.abs(np.asarray(x, np.float64)).sum() for x in jax.tree.leaves(tree))
+
+    state = jrl.launch.train(jrl.launch.load_config("grpo", stored["config"]), run)
+    assert magnitude(state) == pytest.approx(stored["state"], abs=1e-5)
+    for name, expected in stored["models"].items():
+        jrl.launch.export_run(run, name, model=name)
+        assert magnitude(jrl.models.load(name)[1]) == pytest.approx(expected, rel=1e-12)
 
 
 def test_importing_touches_no_device_and_no_network_and_help_needs_no_jax():

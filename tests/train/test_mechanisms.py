@@ -10,7 +10,7 @@ import optax
 import pytest
 
 import jaxrl_llm as jrl
-from jaxrl_llm import Origin, losses, recipes
+from jaxrl_llm import Origin, hooks, losses, recipes
 from jaxrl_llm.parts import adaptive_kl
 from jaxrl_llm.train import preparation
 from jaxrl_llm.train.state import ModelState
@@ -188,6 +188,24 @@ def test_prorl_resets_reference_and_momentum_but_not_the_schedule(model):
     chex.assert_trees_all_equal((early.models, early.opt_state), (state.models, state.opt_state))
     chex.assert_trees_all_equal(due.models, {"reference": ModelState(state.params)})
     assert (optax.tree.norm(due.opt_state[0]), due.opt_state[1].count) == (0, 1)
+
+
+@pytest.mark.parametrize(
+    ("changes", "dtype"),
+    [
+        ([], "bfloat16"),
+        ([hooks.every(2, hooks.reset_optimizer())], "bfloat16"),
+        ([hooks.every(2, hooks.refresh(share=0.01))], "float32"),
+        ([lambda state, step: state], "float32"),
+        ([hooks.every(2, hooks.reset_optimizer(), lambda state, step: state)], "float32"),
+    ],
+)
+def test_a_model_is_held_in_the_compute_type_unless_it_may_change(folder, changes, dtype):
+    algorithm = recipes.ppo(separate_critic=True, kl_coef=0.1, hooks=changes)
+    step = jrl.make_step(tiny.load(folder, "bfloat16")[0], algorithm, tiny.starts_odd, optax.sgd(1.0), SAMPLING)
+    models = step.abstract_state().models
+    types = {name: {(x.ndim, x.dtype.name) for x in jax.tree.leaves(model)} for name, model in models.items()}
+    assert types == {"reference": {(1, "float32"), (2, dtype)}, "critic": {(1, "float32"), (2, "float32")}}
 
 
 def test_models_that_cannot_serve_are_refused(model, tmp_path):

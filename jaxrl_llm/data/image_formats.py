@@ -7,15 +7,17 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-import PIL.Image
 
 from jaxrl_llm.data.images import Image
 from jaxrl_llm.data.json_files import read_json
 from jaxrl_llm.errors import require
 from jaxrl_llm.types import Images
+
+if TYPE_CHECKING:  # Pillow is imported on use, so that a run on text does without it.
+    import PIL.Image
 
 _SETTINGS, _NESTED_SETTINGS = "preprocessor_config.json", "processor_config.json"
 _LONGEST_EDGE = 4096
@@ -56,7 +58,7 @@ class ImageFormat(abc.ABC):
         """What takes the placeholder's place."""
 
     @abc.abstractmethod
-    def pictures(self, image: PIL.Image.Image) -> list[PIL.Image.Image]:
+    def pictures(self, image: "PIL.Image.Image") -> "list[PIL.Image.Image]":
         """What the tower sees of an image, each on its own."""
 
     @abc.abstractmethod
@@ -101,7 +103,9 @@ class ImageFormat(abc.ABC):
             outer["image_processor"] |= self._settings()
             (folder / _NESTED_SETTINGS).write_text(json.dumps(outer, indent=2))
 
-    def _scaled(self, image: PIL.Image.Image, size: Sequence[int]) -> PIL.Image.Image:
+    def _scaled(self, image: "PIL.Image.Image", size: Sequence[int]) -> "PIL.Image.Image":
+        import PIL.Image
+
         return image.resize((size[0], size[1]), PIL.Image.Resampling(self.resample))
 
 
@@ -128,7 +132,7 @@ class Tiles(ImageFormat):
         lines = ("".join(f"{border}<row_{y + 1}_col_{x + 1}>{tile}" for x in range(across)) for y in range(down))
         return ("\n".join(lines) + "\n\n") * (across * down > 1) + f"{border}<global-img>{tile}{border}"
 
-    def pictures(self, image: PIL.Image.Image) -> list[PIL.Image.Image]:
+    def pictures(self, image: "PIL.Image.Image") -> "list[PIL.Image.Image]":
         for size in self._sizes(image.size):
             image = self._scaled(image, size)
         corners = list(itertools.product(range(0, image.height, self.tile), range(0, image.width, self.tile)))
@@ -179,7 +183,7 @@ class WholeImage(ImageFormat):
     def framed(self, image: Image) -> str:
         return f"<|vision_start|>{self.text(image)}<|vision_end|>"
 
-    def pictures(self, image: PIL.Image.Image) -> list[PIL.Image.Image]:
+    def pictures(self, image: "PIL.Image.Image") -> "list[PIL.Image.Image]":
         return [self._scaled(image, self._size(image.size))]
 
     def limited(self, size: int) -> "WholeImage":
@@ -207,6 +211,8 @@ def read_format(folder: Path, adapter: Path | None = None) -> ImageFormat | None
     config = read_json(folder / "config.json")
     if config.get("model_type") not in ("idefics3", "qwen2_5_vl"):
         return None
+    import PIL.Image
+
     found = (
         read_json(x / _NESTED_SETTINGS).get("image_processor") or read_json(x / _SETTINGS)
         for x in (adapter or folder, folder)

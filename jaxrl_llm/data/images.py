@@ -8,14 +8,14 @@ import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import PIL.Image
-import PIL.ImageCms
-import PIL.ImageOps
 
 from jaxrl_llm.errors import UserError, require
+
+if TYPE_CHECKING:  # Pillow is imported on use, so that a run on text does without it.
+    import PIL.Image
 
 MOST_PIXELS = 2**26
 MOST_BYTES = 2**28
@@ -38,6 +38,8 @@ class Image:
 
         A relative path starts at `folder`, or if it is not there at the working directory.
         """
+        import PIL.Image
+
         if isinstance(value, Image):
             return value
         if isinstance(value, np.ndarray):
@@ -51,7 +53,7 @@ class Image:
         digest = hashlib.sha256(seen.tobytes()).hexdigest()[:24]
         return cls(seen.size, digest, _png(seen) if isinstance(source, PIL.Image.Image) else source)
 
-    def open(self) -> PIL.Image.Image:
+    def open(self) -> "PIL.Image.Image":
         """In RGB, as a person sees it: upright, and with white behind what is transparent."""
         seen = _decoded(self.source)
         require(seen.size == self.size, f"The image {self.name} has changed since it was read. Put it back.")
@@ -92,8 +94,10 @@ def located(value: Any, folder: Path | None) -> bytes | Path:
     return Path(found or "").resolve()
 
 
-def opened(source: bytes | Path) -> PIL.Image.Image:
+def opened(source: bytes | Path) -> "PIL.Image.Image":
     """Reads no more than the header. The caller closes it."""
+    import PIL.Image
+
     size = len(source) if isinstance(source, bytes) else source.stat().st_size
     require(size <= MOST_BYTES, f"{_called(source)} is over the limit of {MOST_BYTES:,} bytes. Scale it down.")
     PIL.Image.init()
@@ -102,7 +106,10 @@ def opened(source: bytes | Path) -> PIL.Image.Image:
         return PIL.Image.open(io.BytesIO(source) if isinstance(source, bytes) else source, formats=known)
 
 
-def _decoded(source: bytes | Path | PIL.Image.Image) -> PIL.Image.Image:
+def _decoded(source: "bytes | Path | PIL.Image.Image") -> "PIL.Image.Image":
+    import PIL.Image
+    import PIL.ImageOps
+
     too_large = UserError(f"{_called(source)} is over the limit of {MOST_PIXELS:,} pixels. Scale it down.")
     try:
         with source.copy() if isinstance(source, PIL.Image.Image) else opened(source) as raw:
@@ -120,7 +127,10 @@ def _decoded(source: bytes | Path | PIL.Image.Image) -> PIL.Image.Image:
         raise UserError(f"{_called(source)} is damaged or cut off ({error}). Copy it again.") from error
 
 
-def _as_seen(image: PIL.Image.Image) -> PIL.Image.Image:
+def _as_seen(image: "PIL.Image.Image") -> "PIL.Image.Image":
+    import PIL.Image
+    import PIL.ImageCms
+
     if image.mode == "F" or image.mode.startswith("I"):  # Pillow would clip these at 255.
         values = np.nan_to_num(np.asarray(image, np.float32))
         white = 65535 if image.mode.startswith("I;16") or values.max() > 255 else 255
@@ -136,7 +146,7 @@ def _as_seen(image: PIL.Image.Image) -> PIL.Image.Image:
     return seen
 
 
-def _png(image: PIL.Image.Image) -> bytes:
+def _png(image: "PIL.Image.Image") -> bytes:
     image.save(file := io.BytesIO(), "PNG", compress_level=1)
     return file.getvalue()
 

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import PIL.ImageSequence
 
 from jaxrl_llm.data.images import Image, located, opened
 from jaxrl_llm.errors import UserError, require
@@ -57,6 +56,9 @@ class Video:
 @contextlib.contextmanager
 def _frames(source: bytes | Path) -> Iterator[Iterator[Any]]:
     """For each frame, a function that gives it as a PIL image."""
+    import PIL.Image
+    import PIL.ImageSequence
+
     try:
         with contextlib.ExitStack() as held:
             try:

@@ -6,9 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
-import sentencepiece
 import tokenizers
-from sentencepiece import sentencepiece_model_pb2
 
 _BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
 
@@ -80,6 +78,9 @@ class SentencePieceVocabulary:
     """Sentencepiece never matches control tokens in text, so those that a chat template writes are split off first."""
 
     def __init__(self, path: Path, settings: Mapping[str, Any], added: Mapping[str, int]) -> None:
+        import sentencepiece
+        from sentencepiece import sentencepiece_model_pb2
+
         self._first = sentencepiece.SentencePieceProcessor(model_file=str(path))
         # Only the start of a text gets a leading space, unless the model was trained the "legacy" way.
         description = sentencepiece_model_pb2.ModelProto.FromString(path.read_bytes())  # type: ignore[attr-defined]

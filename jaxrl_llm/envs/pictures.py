@@ -5,15 +5,15 @@ import json
 import random
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
-
-import PIL.Image
-import PIL.ImageDraw
-import PIL.ImageFont
+from typing import TYPE_CHECKING, Any
 
 from jaxrl_llm.data import Example, Image
 from jaxrl_llm.envs.base import check_difficulty, generate, stated
 from jaxrl_llm.verifiers.answers import numbers_in
+
+if TYPE_CHECKING:  # Pillow is imported on use, so that a run on text does without it.
+    import PIL.Image
+    import PIL.ImageDraw
 
 SIDE = 224
 COLOURS = {"red": "#d62728", "blue": "#1f5fd6", "green": "#2ca02c", "orange": "#ff9f0e", "purple": "#9437bd"}
@@ -139,6 +139,9 @@ def fine_print(count: int, seed: int = 0, held_out: bool = False, difficulty: in
 
 def flashed_number(count: int, seed: int = 0, held_out: bool = False, difficulty: int = 1) -> list[Example]:
     """A video of 8 + 8 `difficulty` frames, one of which has a number. Those near it are red. `actions` look there."""
+    import PIL.Image
+    import PIL.ImageDraw
+
     check_difficulty("flashed_number", difficulty, 6)
     length = 8 + 8 * difficulty
 
@@ -177,7 +180,7 @@ def _scattered(rng: random.Random, kinds: list[str]) -> list[Shape]:
     return shapes
 
 
-def _painted(shapes: list[Shape]) -> PIL.Image.Image:
+def _painted(shapes: list[Shape]) -> "PIL.Image.Image":
     image, pen = _sheet()
     for kind, colour, (left, top, right, bottom) in shapes:
         right, bottom = right - 1, bottom - 1  # Pillow's boxes include their last pixel.
@@ -188,11 +191,16 @@ def _painted(shapes: list[Shape]) -> PIL.Image.Image:
     return image
 
 
-def _sheet(side: int = SIDE) -> tuple[PIL.Image.Image, PIL.ImageDraw.ImageDraw]:
+def _sheet(side: int = SIDE) -> "tuple[PIL.Image.Image, PIL.ImageDraw.ImageDraw]":
+    import PIL.Image
+    import PIL.ImageDraw
+
     image = PIL.Image.new("RGB", (side, side), "white")
     return image, PIL.ImageDraw.Draw(image)
 
 
 @functools.cache
 def _font(size: int) -> Any:
+    import PIL.ImageFont
+
     return PIL.ImageFont.load_default(size)

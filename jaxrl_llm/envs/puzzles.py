@@ -4,16 +4,16 @@ import glob
 import random
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
-
-import PIL.Image
-import PIL.ImageDraw
+from typing import TYPE_CHECKING, Any
 
 from jaxrl_llm.data import Example, Image
 from jaxrl_llm.envs.base import check_difficulty, generate, is_held_out, stated
 from jaxrl_llm.envs.pictures import COLOURS, SIDE
 from jaxrl_llm.errors import require
 from jaxrl_llm.verifiers.answers import numbers_in
+
+if TYPE_CHECKING:  # Pillow is imported on use, so that a run on text does without it.
+    import PIL.Image
 
 _GRIDS = ((1, 2), (2, 2), (2, 3), (2, 4), (3, 3))
 _LONGEST_SIDE = 1024
@@ -42,6 +42,8 @@ def jigsaw(
     count: int, seed: int = 0, held_out: bool = False, difficulty: int = 1, *, images: str = ""
 ) -> list[Example]:
     """Where each tile of such a picture belongs. The levels have 2, 4, 6, 8 and 9 tiles."""
+    import PIL.Image
+
     check_difficulty("jigsaw", difficulty, len(_GRIDS))
     (down, across), (choose, original) = _GRIDS[difficulty - 1], _pictures(images, held_out)
 
@@ -80,7 +82,9 @@ def solves_puzzle(completion: str, answer: Any) -> dict[str, float]:
     return {"reward": share, "correct": float(share == 1), "order": -1 if len(gold) == 1 else is_valid * (1 + rank)}
 
 
-def _pictures(pattern: str, held_out: bool) -> tuple[Callable[[random.Random], Any], Callable[[Any], PIL.Image.Image]]:
+def _pictures(
+    pattern: str, held_out: bool
+) -> "tuple[Callable[[random.Random], Any], Callable[[Any], PIL.Image.Image]]":
     """A function that draws a picture's name, and one that gives that picture. Held-out files are never trained on."""
     if not pattern:
         return lambda rng: rng.getrandbits(32), _landscape
@@ -91,15 +95,18 @@ def _pictures(pattern: str, held_out: bool) -> tuple[Callable[[random.Random], A
     )
     names = list(paths)
 
-    def read(name: str) -> PIL.Image.Image:
+    def read(name: str) -> "PIL.Image.Image":
         (image := Image.of(paths[name]).open()).thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
         return image
 
     return lambda rng: rng.choice(names), read
 
 
-def _landscape(seed: int) -> PIL.Image.Image:
+def _landscape(seed: int) -> "PIL.Image.Image":
     """A house between sky and grass. The sun is on the left and the tree on the right, so each tile has one place."""
+    import PIL.Image
+    import PIL.ImageDraw
+
     rng, image = random.Random(seed), PIL.Image.new("RGB", (SIDE, SIDE), "#a8d8ff")
     pen, ground, x = PIL.ImageDraw.Draw(image), rng.randint(140, 175), rng.randint(60, 100)
     pen.rectangle([0, ground, SIDE, SIDE], COLOURS["green"])

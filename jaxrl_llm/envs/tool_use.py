@@ -7,8 +7,6 @@ import typing
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import PIL.Image
-
 from jaxrl_llm.data import Example, Image
 from jaxrl_llm.data.attachments import images_of, joined
 from jaxrl_llm.data.examples import Messages
@@ -146,6 +144,8 @@ def _shown(result: Any) -> list[str | Image]:
 
 
 def _is_image(value: Any) -> bool:
+    import PIL.Image
+
     return isinstance(value, Image | PIL.Image.Image)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from jaxrl_llm.rewards.base import Reward, hosted
 from jaxrl_llm.rewards.hosted import Completion, Hosted, Progress
-from jaxrl_llm.verifiers.maths import equals, final_answer
+from jaxrl_llm.verifiers.maths import check_math_verify, equals, final_answer
 
 
 def majority_vote() -> Reward:
@@ -13,12 +13,13 @@ def majority_vote() -> Reward:
 
     A response with no answer neither votes nor scores.
     """
-    return hosted("majority_vote", Hosted(_agreement(lambda group: group)))
+    return hosted("majority_vote", Hosted(_agreement(lambda group: group), vet=lambda rows: check_math_verify()))
 
 
 def cross_vote() -> Reward:
     """Host: Co-Reward's. Groups come in pairs, a question and its rewrite, and each is held to the other's majority."""
-    return hosted("cross_vote", Hosted(_agreement(lambda group: group ^ 1), together=True))
+    score = _agreement(lambda group: group ^ 1)
+    return hosted("cross_vote", Hosted(score, together=True, vet=lambda rows: check_math_verify()))
 
 
 def _agreement(voters: Callable[[int], int]) -> Callable[[Sequence[Completion], Progress], list[float | None]]:

@@ -1,6 +1,7 @@
 """Whether a response's final answer is mathematically the gold."""
 
 import functools
+import importlib.util
 import logging
 import re
 from typing import Any
@@ -30,6 +31,7 @@ def math(completion: str, answer: Any, *, timeout_s: float = 5.0, strict_percent
         strict_percent: 35% always matches 0.35. Unless this is set it also matches 35.
     """
     require(timeout_s > 0, f"timeout_s must be above 0, but it is {timeout_s}.")
+    check_math_verify()  # Even if this answer is a plain number, so that a run fails at its start and not hours in.
     listed = None if isinstance(answer, str) else structured(answer)
     gold = as_text(final_gold(listed[0] if isinstance(listed, list) and len(listed) == 1 else answer))
     return equals(final_answer(completion), gold or "", timeout_s, strict_percent)
@@ -87,7 +89,18 @@ def final_answer(completion: str) -> str:
 
 
 @functools.cache
+def check_math_verify() -> None:
+    """Raises if math-verify is not installed. Only the worker processes import it."""
+    require(
+        importlib.util.find_spec("math_verify") is not None,
+        "Comparing formulas needs the package `math-verify`. Run: pip install math-verify. "
+        "If all answers are plain numbers, reward=last_number does without it.",
+    )
+
+
+@functools.cache
 def _pool(timeout_s: float) -> WorkerPool:
+    check_math_verify()
     return WorkerPool("jaxrl_llm.verifiers.symbolic:comparer", (), timeout_s)
 
 

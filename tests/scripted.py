@@ -54,7 +54,7 @@ class Slots:
         self.fed[seats.response[slots[0]]][seats.cached[slots[0]] :] = tokens[0, : length[0]].tolist()
         return pages
 
-    def sample(self, weights, pages, contexts, seats, draws, sizes, segments, alternatives):
+    def sample(self, weights, pages, contexts, seats, draws, sizes, reach, alternatives):
         shape = len(seats.active), CHUNK
         found = [np.zeros(x, kind) for x in (shape, (*shape, alternatives)) for kind in (int, float)]
         for slot in np.flatnonzero(seats.active):

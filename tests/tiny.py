@@ -35,7 +35,7 @@ CONFIG = dict(
     tie_word_embeddings=True,
     eos_token_id=EOS,
 )
-_SMALL = dict(page=8, prefill_pages=3, observation=16, readout=64)
+_SMALL = dict(page=8, prefill=16, prefill_rows=3, readout=64)
 SMALL_BLOCKS = replace(kernels.CPU, attention=16, **_SMALL)
 TPU = replace(kernels.TPU, interpret=True, attention=128, **_SMALL)
 GPU = replace(kernels.GPU, interpret=True, attention=64, fewest_slots=2, **_SMALL)

@@ -53,7 +53,9 @@ def make_parser() -> argparse.ArgumentParser:
     hosts.add_argument("--process-id", type=int, metavar="I", help="and which one this is, from 0")
     hosts.add_argument("--host-timeout", type=float, metavar="SECONDS", help="for a stuck host (default: an hour)")
 
-    plan = command("plan", "Compile a run for GPUs or a TPU slice, without them, and print its memory and cost.", overrides)
+    plan = command(
+        "plan", "Compile a run for GPUs or a TPU slice, without them, and print its memory and cost.", overrides
+    )
     plan.add_argument("config", metavar="CONFIG", help=config)
     plan.add_argument("--topology", metavar="SLICE", help="such as h100-8 or v5e-16 (default: mesh.topology)")
     plan.add_argument("--slices", type=int, default=1, metavar="N", help="data-parallel slices (default: %(default)s)")

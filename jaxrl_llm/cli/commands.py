@@ -87,7 +87,9 @@ def run_plan(arguments: Namespace) -> None:
 
     config = load_config(arguments.config, arguments.overrides)
     topology = arguments.topology or config.mesh.topology
-    require(bool(topology), f"The config '{arguments.config}' names no slice. Give one, as in --topology h100-8 or v5e-16.")
+    require(
+        bool(topology), f"The config '{arguments.config}' names no slice. Give one, as in --topology h100-8 or v5e-16."
+    )
     target = Slice.named(topology, arguments.slices)
     os.environ.update(target.variables())  # Before JAX is imported.
     from jaxrl_llm.cli.plans import describe, describe_ranking

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from jaxrl_llm.cli import commands
 from jaxrl_llm.cli.arguments import parse
 from jaxrl_llm.errors import UserError
+from jaxrl_llm.plan.slices import claim_gpu_memory
 
 
 class _Messages(logging.Handler):
@@ -24,6 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     logger.setLevel(logging.INFO)
     try:
         arguments = parse(sys.argv[1:] if argv is None else argv)
+        claim_gpu_memory()
         status = getattr(commands, f"run_{arguments.command}")(arguments)
         sys.stdout.flush()
         return status or 0

@@ -1,8 +1,8 @@
 """The heavy array operations: a reference in plain XLA for every platform, and faster kernels for TPUs and GPUs."""
 
 from jaxrl_llm.kernels.backends import CPU, GPU, TPU, Backend, backend_for, round_up
-from jaxrl_llm.kernels.cached_attention import Addresses, Prefixes
-from jaxrl_llm.kernels.categorical import cutoff, draw
+from jaxrl_llm.kernels.cached_attention import Addresses, Prefixes, Reach
+from jaxrl_llm.kernels.categorical import cutoff, draw, logsumexp
 from jaxrl_llm.kernels.chunked import map_chunks
 from jaxrl_llm.kernels.dispatch import CACHE_AXES, Kernels
 from jaxrl_llm.kernels.masks import TokenIds
@@ -22,11 +22,13 @@ __all__ = [
     "LayerCache",
     "Partial",
     "Prefixes",
+    "Reach",
     "Segment",
     "TokenIds",
     "backend_for",
     "cutoff",
     "draw",
+    "logsumexp",
     "map_chunks",
     "project",
     "round_up",

@@ -19,10 +19,10 @@ class Backend:
     """Queries and keys in a block of training attention."""
     page: int
     """Tokens in a page of the cache."""
-    prefill_pages: int
-    """Pages that each shard of rows prefills at a time."""
-    observation: int
-    """Tokens of an environment's reply that are prefilled at a time."""
+    prefill: int
+    """Tokens of a row that are prefilled at a time: a whole number of pages."""
+    prefill_rows: int
+    """Such rows in each shard."""
     readout: int
     """Tokens of each row whose logits exist at a time."""
     row: int
@@ -50,8 +50,8 @@ CPU = Backend(
     scan_layers=False,
     attention=64,
     page=64,
-    prefill_pages=4,
-    observation=64,
+    prefill=64,
+    prefill_rows=4,
     readout=256,
     row=1024,
     slots=64,
@@ -64,8 +64,8 @@ TPU = Backend(
     scan_layers=True,
     attention=512,
     page=256,
-    prefill_pages=4,
-    observation=256,
+    prefill=256,
+    prefill_rows=4,
     readout=512,
     row=8192,
     slots=256,
@@ -78,10 +78,11 @@ GPU = replace(
     kernels="gpu",
     attention=1024,
     page=128,
-    prefill_pages=16,
+    prefill=512,
     readout=1024,
     row=20480,
     slots=1024,
+    cache_share=0.94,
     reads_whole_segments=True,
     generation=9,
 )

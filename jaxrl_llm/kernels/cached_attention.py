@@ -9,9 +9,11 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, Int
 
+from jaxrl_llm.kernels import cudnn
 from jaxrl_llm.kernels.backends import Backend
+from jaxrl_llm.kernels.matmul import contract
 from jaxrl_llm.kernels.pages import NO_PAGE, LayerCache
-from jaxrl_llm.kernels.softmax import Partial
+from jaxrl_llm.kernels.softmax import LOWEST, Partial, soft_cap
 from jaxrl_llm.types import Span
 
 
@@ -37,6 +39,13 @@ class Addresses(NamedTuple):
     prefixes: Prefixes | None = None
 
 
+class Reach(NamedTuple):
+    """Where the pages of a decoding step lie: in so many of the pool's first segments, and of its last."""
+
+    own: int
+    prompts: int
+
+
 class Visible(NamedTuple):
     """The keys that each of a row's M queries sees, counted along the row's pages."""
 
@@ -57,27 +66,27 @@ def cached_attention(
     addresses: Addresses,
     span: Span,
     backend: Backend,
-    reach: int | None,
+    reach: Reach | None,
 ) -> tuple[Float[Array, "R L K Q H"], LayerCache]:
     """Stores the new keys and values, and lets each token attend to its prompt and to its own row up to itself.
 
     The queries go to the prompts, not the prompts to the queries, so a prompt's keys are read once for all its rows.
 
     Args:
-        reach: in decoding, how many of the pool's first segments hold the rows' own pages. The prompts' pages are then
-            in the last segment. None allows any page anywhere.
+        reach: given in decoding, where no two rows have the same page. None allows any page anywhere.
     """
     table, at, prefixes = addresses
     rows, length, heads, repeats, width = query.shape
     block, offset = jnp.divmod(jnp.maximum(at, 0), cache.page_size)
     page = jnp.where(at < 0, NO_PAGE, jnp.take_along_axis(table, block, axis=1, mode="clip"))
-    cache = cache.write(key, value, page, offset, reach)
-    query = query.swapaxes(1, 2).reshape(rows, heads, length * repeats, width)
-    at = jnp.repeat(at, repeats, axis=1)
+    cache = cache.write(key, value, page, offset, reach and reach.own)
+    is_fused = reach is None and length == backend.prefill and cudnn.supports(query, span.softcap, backend)
+    query = query.transpose(0, 2, 3, 1, 4).reshape(rows, heads, repeats * length, width)
+    at = jnp.tile(at, (1, repeats))
 
-    def read(query: Array, table: Array, at: Array, end: Array, start: Partial, segments: slice) -> Partial:
+    def read(query: Array, table: Array, at: Array, end: Array, start: Partial, segments: slice | None) -> Partial:
         first = None if span.window is None else at - span.window + 1
-        reader = _reader(backend, query.shape[2], None if reach is None else segments)
+        reader = _reader(backend, query.shape[2], segments, is_fused)
         return reader(query, cache, Visible(table, first, end), start, span.softcap)
 
     partial = Partial.empty(query)
@@ -85,18 +94,29 @@ def cached_attention(
         count, size = prefixes.readers.shape
         seated = query[prefixes.readers].swapaxes(1, 2).reshape(count, heads, -1, width)
         places = (prefixes.length[:, None, None] + at[prefixes.readers]).reshape(count, -1)
-        shared = read(seated, prefixes.table, places, prefixes.length[:, None], Partial.empty(seated), slice(-1, None))
+        shared = read(
+            seated,
+            prefixes.table,
+            places,
+            prefixes.length[:, None],
+            Partial.empty(seated),
+            reach and slice(-reach.prompts, None),
+        )
 
         def to_rows(x: Array) -> Array:
-            x = x.reshape(count, heads, size, length * repeats, -1).swapaxes(1, 2)
+            x = x.reshape(count, heads, size, repeats * length, -1).swapaxes(1, 2)
             return x.reshape(count * size, *x.shape[2:]).at[prefixes.seat].get(mode="clip")
 
         partial = jax.tree.map(to_rows, shared)
-    output = read(query, table, at, at + 1, partial, slice(reach)).output()
-    return output.reshape(rows, heads, length, repeats, width).swapaxes(1, 2), cache
+    output = read(query, table, at, at + 1, partial, reach and slice(reach.own)).output()
+    return output.reshape(rows, heads, repeats, length, width).transpose(0, 3, 1, 2, 4), cache
 
 
-def _reader(backend: Backend, queries: int, segments: slice | None) -> Reader:
+def _reader(backend: Backend, queries: int, segments: slice | None, is_fused: bool) -> Reader:
+    if is_fused:
+        return functools.partial(
+            read_rows, pages=backend.prefill // backend.page, fused=cudnn.FusedPair(backend.interpret)
+        )
     if backend.reads_whole_segments and segments is not None:
         return functools.partial(read_segments, segments=segments)
     if backend.kernels == "tpu":
@@ -108,18 +128,34 @@ def _reader(backend: Backend, queries: int, segments: slice | None) -> Reader:
 
 
 def read_rows(
-    query: Float[Array, "R K M H"], cache: LayerCache, visible: Visible, start: Partial, softcap: float | None
+    query: Float[Array, "R K M H"],
+    cache: LayerCache,
+    visible: Visible,
+    start: Partial,
+    softcap: float | None,
+    pages: int = 1,
+    fused: cudnn.FusedPair | None = None,
 ) -> Partial:
-    """The reference `Reader`: a loop that takes one page of every row at a time, up to the longest row's last."""
+    """The reference `Reader`: a loop that copies so many `pages` of every row at a time, up to the longest row's last.
+
+    With `fused`, each head must have as many queries as those pages have keys.
+    """
     table, first, end = visible
-    size = cache.page_size
+    (rows, heads, _, width), size = query.shape, pages * cache.page_size
+    table = jnp.pad(table, ((0, 0), (0, -table.shape[1] % pages)), constant_values=NO_PAGE).reshape(rows, -1, pages)
+
+    def joined(x: Array) -> Array:
+        return x.reshape(rows, pages, heads, -1, width).swapaxes(1, 2).reshape(rows, heads, size, width)
 
     def read(block: Array | int, partial: Partial) -> Partial:
+        keys, values = map(joined, cache.read(table[:, block].reshape(-1)))
         place = block * size + jnp.arange(size)
-        mask = place < end[:, None, :, None]
+        mask = place < end[..., None]
         if first is not None:
-            mask &= place >= first[:, None, :, None]
-        return partial.add(query, *cache.read(table[:, block]), mask, softcap)
+            mask &= place >= first[..., None]
+        if fused:
+            return fused.attend(partial, query, keys, values, jnp.broadcast_to(mask[:, :size], (rows, size, size)))
+        return partial.add(query, keys, values, mask[:, None], softcap)
 
     if table.shape[1] == 1:
         return read(0, start)
@@ -156,7 +192,11 @@ def read_segments(
         mask = place < end[owner][:, None, :, None]
         if first is not None:
             mask &= place >= first[owner][:, None, :, None]
-        return Partial.empty(query[owner]).add(query[owner], keys, values, mask, softcap)
+        scores = jnp.where(mask, soft_cap(contract("pkmh,pknh->pkmn", query[owner], keys), softcap), -jnp.inf)
+        peak = scores.max(axis=-1, keepdims=True, initial=LOWEST)
+        weights = jnp.exp(scores - peak)
+        weighted = jnp.einsum("pkmn,pknh->pkmh", weights.astype(values.dtype), values)  # Stored in the cache's type.
+        return Partial(weighted, weights.sum(axis=-1, keepdims=True), peak)
 
     by_page = jax.tree.map(lambda *parts: jnp.concatenate(parts), *(read(number, *x) for number, x in chosen))
     # A gather adds in the table's order. A scatter would add in any order, and a run could not be repeated exactly.

@@ -16,11 +16,22 @@ def draw(key: Array, logits: Float[Array, "V"]) -> Int[Array, ""]:
 
     This is exact, and takes a few hundred random numbers where `jax.random.categorical` takes one for every id.
     """
+    blocks, masses = _in_blocks(logits)
+    first, second = jax.random.split(key)
+    block = jax.random.categorical(first, jnp.log(masses))
+    return block * _BLOCK + jax.random.categorical(second, blocks[block])
+
+
+def logsumexp(logits: Float[Array, "V"]) -> Float[Array, ""]:
+    """From the same sums as `draw`, so that a program with both passes over the logits once for them."""
+    return logits.max() + jnp.log(_in_blocks(logits)[1].sum())
+
+
+def _in_blocks(logits: Array) -> tuple[Array, Array]:
+    """The logits in rows, and each row's mass relative to the likeliest id's."""
     blocks = jnp.pad(logits, (0, round_up(len(logits), _BLOCK) - len(logits)), constant_values=-jnp.inf)
     blocks = blocks.reshape(-1, _BLOCK)
-    first, second = jax.random.split(key)
-    block = jax.random.categorical(first, jnp.log(jnp.exp(blocks - logits.max()).sum(axis=1)))
-    return block * _BLOCK + jax.random.categorical(second, blocks[block])
+    return blocks, jnp.exp(blocks - logits.max()).sum(axis=1)
 
 
 def cutoff(logits: Float[Array, "V"], weights: Float[Array, "V"], wanted: Array | float) -> Float[Array, ""]:

@@ -6,7 +6,6 @@ The Pallas kernels are imported on use, which saves other platforms the time.
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
@@ -15,7 +14,7 @@ from jaxtyping import Float, Int
 from jaxrl_llm.kernels import cudnn, experts
 from jaxrl_llm.kernels.backends import Backend
 from jaxrl_llm.kernels.block_pairs import flat_loop, nested_loops
-from jaxrl_llm.kernels.cached_attention import Addresses, cached_attention
+from jaxrl_llm.kernels.cached_attention import Addresses, Reach, cached_attention
 from jaxrl_llm.kernels.masks import TokenIds, can_see, needed_blocks
 from jaxrl_llm.kernels.packed_attention import packed_attention
 from jaxrl_llm.kernels.pages import LayerCache
@@ -59,7 +58,7 @@ class Kernels:
 
         return attend
 
-    def cached_attention(self, addresses: Addresses, reach: int | None = None) -> Attend:
+    def cached_attention(self, addresses: Addresses, reach: Reach | None = None) -> Attend:
         """The attention function for rows whose earlier tokens are in a paged cache, to which it adds theirs.
 
         Each shard of rows has a pool of its own, so `addresses` counts pages, rows and prompts within the shard.

@@ -15,25 +15,31 @@ def contract(subscripts: str, a: Array, b: Array) -> Array:
     return jnp.einsum(subscripts, a, b, preferred_element_type=jnp.float32)
 
 
-def project(x: Float[Array, "... I"], weight: Float[Array, "O I"]) -> Float[Array, "... O"]:
-    """`x @ weight.T`, multiplied in the weight's type, with a float32 result."""
+def project(x: Float[Array, "... I"], weight: Float[Array, "O I"], narrow: bool = False) -> Float[Array, "... O"]:
+    """`x @ weight.T`, multiplied in the weight's type. The result is float32, or if `narrow` is rounded to that type."""
     rows = x.astype(jnp.float32).reshape(-1, x.shape[-1])
-    return _project(rows, weight).reshape(*x.shape[:-1], -1)
+    return _project(narrow, rows, weight).reshape(*x.shape[:-1], -1)
 
 
 # Autodiff would multiply the float32 cotangent by a widened weight, and lose the speed of the narrow type.
-@jax.custom_vjp
-def _project(x: Array, weight: Array) -> Array:
-    plain = functools.partial(contract, "ni,oi->no")
-    on_cpu = _weight_on_the_left if len(x) <= _FEW_ROWS else plain
-    return jax.lax.platform_dependent(x.astype(weight.dtype), weight, cpu=on_cpu, default=plain)
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _project(narrow: bool, x: Array, weight: Array) -> Array:
+    dtype = weight.dtype if narrow else jnp.float32
+
+    def on_cpu(x: Array, weight: Array) -> Array:
+        found = _weight_on_the_left(x, weight) if len(x) <= _FEW_ROWS else contract("ni,oi->no", x, weight)
+        return found.astype(dtype)
+
+    # Accelerators add in float32 either way. Rounding afterwards would have the product write float32 to memory.
+    elsewhere = functools.partial(jnp.einsum, "ni,oi->no", preferred_element_type=dtype)
+    return jax.lax.platform_dependent(x.astype(weight.dtype), weight, cpu=on_cpu, default=elsewhere)
 
 
-def _forward(x: Array, weight: Array) -> tuple[Array, tuple[Array, Array]]:
-    return _project(x, weight), (x.astype(weight.dtype), weight)
+def _forward(narrow: bool, x: Array, weight: Array) -> tuple[Array, tuple[Array, Array]]:
+    return _project(narrow, x, weight), (x.astype(weight.dtype), weight)
 
 
-def _backward(saved: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array]:
+def _backward(narrow: bool, saved: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array]:
     x, weight = saved
     cotangent = cotangent.astype(weight.dtype)
     plain = functools.partial(contract, "no,ni->oi")

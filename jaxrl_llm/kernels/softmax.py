@@ -9,7 +9,7 @@ from jaxtyping import Bool, Float
 from jaxrl_llm.kernels.matmul import contract
 
 # Finite, so that a query that has seen no key yet gives exp(0), not exp(-inf + inf).
-_LOWEST = -1e30
+LOWEST = -1e30
 
 
 class Partial(NamedTuple):
@@ -22,7 +22,7 @@ class Partial(NamedTuple):
     @classmethod
     def empty(cls, query: Float[Array, "... M H"]) -> "Partial":
         column = jnp.zeros((*query.shape[:-1], 1), jnp.float32)
-        return cls(jnp.zeros(query.shape, jnp.float32), column, column + _LOWEST)
+        return cls(jnp.zeros(query.shape, jnp.float32), column, column + LOWEST)
 
     def add(
         self,
@@ -42,7 +42,7 @@ class Partial(NamedTuple):
     def merge(self, parts: "Partial", used: Bool[Array, "R W"]) -> "Partial":
         """Takes in the `used` ones of W further sums for each row, which lie along the second axis of `parts`."""
         used = used[:, :, None, None, None]
-        peak = jnp.maximum(self.peak, jnp.where(used, parts.peak, _LOWEST).max(axis=1))
+        peak = jnp.maximum(self.peak, jnp.where(used, parts.peak, LOWEST).max(axis=1))
         decay = jnp.exp(self.peak - peak)
         factors = jnp.exp(jnp.where(used, parts.peak - peak[:, None], -jnp.inf))
         weighted = self.weighted * decay + jnp.sum(parts.weighted * factors, axis=1)

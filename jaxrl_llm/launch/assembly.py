@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import logging
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxrl_llm import models
 from jaxrl_llm.checkpoints import RunDirectory
@@ -12,14 +12,17 @@ from jaxrl_llm.data import Dataset, Example
 from jaxrl_llm.data.contexts import reference_shown
 from jaxrl_llm.errors import require
 from jaxrl_llm.evaluate import Evaluation, Evaluator, leaked
+from jaxrl_llm.evaluate.accuracy import RESPONSES_AT_ONCE
 from jaxrl_llm.launch import parts
 from jaxrl_llm.launch.algorithms import make_algorithm
 from jaxrl_llm.launch.casting import Cast, places_for, with_rewards
 from jaxrl_llm.launch.rewarding import make_task, reward_makers
+from jaxrl_llm.launch.sizing import Sizing
 from jaxrl_llm.launch.sources import Sources
 from jaxrl_llm.launch.stages import Stage, naming
 from jaxrl_llm.models.decoder import Decoder
 from jaxrl_llm.parts import REFERENCE, traits
+from jaxrl_llm.plan.workload import Workload
 from jaxrl_llm.rewards import Reward
 from jaxrl_llm.rollout import Environment, demonstrated
 from jaxrl_llm.train import Step, TrainState, make_step
@@ -27,6 +30,15 @@ from jaxrl_llm.train.loop import Loop, Watcher
 from jaxrl_llm.train.validation import Validator
 
 _log = logging.getLogger(__name__)
+
+
+class Assembled(NamedTuple):
+    """A stage with its model and data, whose sizes are still open."""
+
+    workload: Workload
+    dataset: Dataset
+    make_evaluator: Callable[[Step], Callable[[TrainState], Evaluation]] | None
+    inherited: tuple[str, ...]
 
 
 class Draft:
@@ -41,7 +53,9 @@ class Draft:
                 parts.make_sampling(config, self.algorithm),
             )
             self.formatting, self.microbatching = parts.make_formatting(config), parts.make_microbatching(config)
-            self.eval_sampling = dataclasses.replace(self.sampling, group_size=1, temperature=config.eval_temperature)
+            self.eval_sampling = dataclasses.replace(
+                self.sampling, group_size=1, temperature=config.eval_temperature, replay_cutoff=False
+            )
             task = make_task(config)
             self.make_reward, self.make_eval_reward = reward_makers(config, task)
             reward, judge = self.make_reward(), self.make_eval_reward()
@@ -52,14 +66,13 @@ class Draft:
                 self.sources = Sources.read(config, task, needs_answers, needs_answers)
             self.algorithm = with_rewards(self.algorithm, reward, judge)
 
-    def complete(
-        self, policy: models.Policy, cast: Cast, directory: RunDirectory, held_out: int, watcher: Watcher
-    ) -> Loop:
+    def complete(self, policy: models.Policy, cast: Cast, held_out: int) -> Assembled:
         with naming(self.stage):
             config = self.stage.config
             reward, judge = self.make_reward(policy.tokenizer), self.make_eval_reward(policy.tokenizer)
             algorithm = with_rewards(cast.algorithm, reward, judge)
-            (sampler, places), settings = parts.make_places(config), (self.optimizer, self.sampling, self.microbatching)
+            sampler, places = parts.make_places(config, policy.mesh)
+            settings = self.optimizer, self.sampling, self.microbatching
             step = make_step(policy, algorithm, reward, *settings, None, self.formatting, places_for(algorithm, places))
             if (
                 config.staleness
@@ -92,17 +105,24 @@ class Draft:
             self._check_sizes(policy, dataset)
             if algorithm.samples:
                 reward.check(training)
-            evaluator = (
-                self._evaluator(step, judge if algorithm.objective.uses_policy else reward, evaluation)
-                if evaluation
-                else None
-            )
-            return Loop(step, dataset, self.schedule, directory, evaluator, watcher, cast.inherited, sampler)
+            judge = judge if algorithm.objective.uses_policy else reward
+            if evaluation and (algorithm.samples or algorithm.objective.uses_policy):
+                judge.check(evaluation)
+            batch = dataset.batch(dataset.indices(0, config.prompts_per_step, bundle=config.data.bundle))
+            evaluated = min(len(evaluation), RESPONSES_AT_ONCE) * algorithm.objective.uses_policy
+            workload = Workload(step, batch, evaluated, config.staleness * algorithm.samples, sampler)
+            make_evaluator = functools.partial(self._evaluator, judge, evaluation) if evaluation else None
+            return Assembled(workload, dataset, make_evaluator, cast.inherited)
 
-    def _evaluator(self, step: Step, judge: Reward, examples: Sequence[Example]) -> Callable[[TrainState], Evaluation]:
+    def loop(self, assembled: Assembled, sizing: Sizing, directory: RunDirectory, watcher: Watcher) -> Loop:
+        with naming(self.stage):
+            workload, dataset, make_evaluator, inherited = assembled
+            step = sizing.sized(self.stage.config, workload)
+            evaluator = make_evaluator(step) if make_evaluator else None
+            return Loop(step, dataset, self.schedule, directory, evaluator, watcher, inherited, workload.sampler_mesh)
+
+    def _evaluator(self, judge: Reward, examples: Sequence[Example], step: Step) -> Callable[[TrainState], Evaluation]:
         config, algorithm = self.stage.config, step.algorithm
-        if algorithm.samples or algorithm.objective.uses_policy:
-            judge.check(examples)
         if not algorithm.objective.uses_policy:
             held = Dataset(step.policy.tokenizer, examples, self.formatting, algorithm.reads_stored)
             return Validator(step, held, config.prompts_per_step)
@@ -112,7 +132,8 @@ class Draft:
         )
         playing: dict[str, Any] = dict(episodes=algorithm.episodes, strategy=algorithm.strategy, models=step.policies)
         playing |= dict(formatting=self.formatting, device_values=values)
-        evaluator = Evaluator(step.policy, judge, held, self.eval_sampling, config.seed, **playing)
+        sampling = dataclasses.replace(self.eval_sampling, cache_tokens=step.sampling.cache_tokens)
+        evaluator = Evaluator(step.policy, judge, held, sampling, config.seed, **playing)
         return lambda state: evaluator(state.params, step.weights(step.here(state, judge.model_names)))
 
     def _check_sizes(self, policy: models.Policy, dataset: Dataset) -> None:
@@ -130,7 +151,7 @@ class Draft:
             "Give 'chosen' and 'rejected', or 'responses' and 'rewards'.",
         )
         response = max(algorithm.samples * config.max_new_tokens, algorithm.reads_stored * dataset.response_width)
-        self.microbatching.row_length(policy, config.prompts_per_step, config.group_size, dataset.width, response)
+        self.microbatching.chosen(policy, config.prompts_per_step, config.group_size, dataset.width, response)
         assert isinstance(policy.network, Decoder)
         longest, limit = dataset.longest + response, policy.network.config.max_positions
         if longest > limit:

@@ -74,7 +74,10 @@ def make_places(
     config: ConfigDict, trainer: Mesh, devices: Sequence[jax.Device] | None = None
 ) -> tuple[Mesh | None, dict[str, Any]]:
     """The sampler's own mesh, and by name the models' places. Each mesh has FSDP over what its other axes leave."""
-    sizes, places = parallel.mesh_sizes(trainer), dict[str, Any]({n: x for n, x in config.placement.items() if x == HOST})
+    sizes, places = (
+        parallel.mesh_sizes(trainer),
+        dict[str, Any]({n: x for n, x in config.placement.items() if x == HOST}),
+    )
     require(SAMPLER not in places, "The sampler needs devices. Set placement.sampler to a number of each host's.")
     for name, own in device_shares(config, devices)[1].items():
         try:

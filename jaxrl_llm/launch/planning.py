@@ -51,7 +51,9 @@ def rank(config: ConfigDict, target: Slice, devices: list[jax.Device] | None = N
     shape, devices, found = shapes.read_shape(config.model.name), devices or target.devices(), []
     config = copy.deepcopy(config).unlock()
     config.placement = ConfigDict(type_safe=False)
-    models = sorted({name for x in workloads(config, devices, target.capacity) for name in x.step.algorithm.other_models})
+    models = sorted(
+        {name for x in workloads(config, devices, target.capacity) for name in x.step.algorithm.other_models}
+    )
     each = sum(x.process_index == 0 for x in devices) // target.count or 1
     samplers: list[dict] = [{}] + [
         {"placement.sampler": x, "staleness": config.staleness or 1}

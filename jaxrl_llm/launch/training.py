@@ -17,9 +17,10 @@ from jaxrl_llm import models
 from jaxrl_llm.checkpoints import RunDirectory
 from jaxrl_llm.errors import require
 from jaxrl_llm.launch import parts, resume, stages
-from jaxrl_llm.launch.assembly import Draft
+from jaxrl_llm.launch.assembly import Assembled, Draft
 from jaxrl_llm.launch.casting import Cast, cast, check_places
 from jaxrl_llm.launch.config import flatten
+from jaxrl_llm.launch.sizing import Sizing
 from jaxrl_llm.launch.trained import describe_models
 from jaxrl_llm.parallel import hosts
 from jaxrl_llm.train import TrainState
@@ -50,14 +51,20 @@ def train(config: ConfigDict, workdir: str | Path, watcher: Watcher | None = Non
             )
             if resumes:
                 resume.check_same_meaning(stored["config"], config, str(directory))
-            name, mesh = directory.base_model if resumes else config.model.name, parts.make_mesh(config)
+            name, mesh = directory.base_model if resumes else config.model.name, parts.plain_mesh(config)
             policy = models.load_policy(name, config.model.dtype, mesh, kernels=config.speed.kernels, **options)
-            loops, data = _complete(
-                drafts, casts, policy, directory, stored["data"] if resumes else None, watcher or Watcher()
-            )
-            check_places(config.placement, (loop.step.algorithm for loop in loops))
-        manifest = {"config": resume.settings(config), "data": data, **describe_models([loop.step for loop in loops])}
-        _check_hosts_agree(manifest)
+            sizing = Sizing(config, policy, stored.get("sizes") if resumes else None)
+            assembled, data = _complete(drafts, casts, sizing.policy, directory, stored["data"] if resumes else None)
+            steps = [x.workload.step for x in assembled]
+            check_places(config.placement, (step.algorithm for step in steps))
+        manifest = {"config": resume.settings(config), "data": data, **describe_models(steps)}
+        settings = {key: value for key, value in manifest["config"].items() if not resume.is_path(key)}
+        _check_hosts_agree({"the data": data, "the config": settings})
+        with hosts.together("compiling"):
+            pairs = zip(drafts, assembled, strict=True)
+            loops = [draft.loop(own, sizing, directory, watcher or Watcher()) for draft, own in pairs]
+        manifest["sizes"] = sizing.record()
+        _check_hosts_agree({"the sizes that their devices allow": [x["speed"] for x in manifest["sizes"]["stages"]]})
         with hosts.together("writing run.json"):
             if hosts.is_leader():
                 directory.write_manifest(manifest)
@@ -80,25 +87,22 @@ def _complete(
     policy: models.Policy,
     directory: RunDirectory,
     stored: list[dict] | None,
-    watcher: Watcher,
-) -> tuple[list[Loop], list[dict]]:
-    """Each stage's loop, and what the manifest says of its data. No stage trains on rows that another evaluates on."""
-    loops, data = [], []
+) -> tuple[list[Assembled], list[dict]]:
+    """Each stage, and what the manifest says of its data. No stage trains on rows that another evaluates on."""
+    assembled, data = [], []
     for index, draft in enumerate(drafts):
         config = draft.stage.config
         alike = (other for other in drafts if other.stage.config.data.path == config.data.path)
         held_out = max(other.sources.rows_to_hold_out(other.stage.config) for other in alike)
         held_out = stored[index]["held_out_rows"] if stored else held_out
-        loops.append(
-            draft.complete(policy, casts[index], directory, min(held_out, len(draft.sources.rows) - 1), watcher)
-        )
-        data.append({"held_out_rows": held_out, "fingerprint": loops[-1].dataset.fingerprint()})
+        assembled.append(draft.complete(policy, casts[index], min(held_out, len(draft.sources.rows) - 1)))
+        data.append({"held_out_rows": held_out, "fingerprint": assembled[-1].dataset.fingerprint()})
         require(
             not stored or data[index] == stored[index],
             f"Cannot resume the run in {directory}: the examples from data.path ('{config.data.path}') are "
             "not those it was started with. Go back to those, or choose another --workdir.",
         )
-    return loops, data
+    return assembled, data
 
 
 def _initial_state(draft: Draft, loop: Loop, params: Params | None, inherited: dict[str, Params]) -> TrainState:
@@ -112,10 +116,9 @@ def _initial_state(draft: Draft, loop: Loop, params: Params | None, inherited: d
     return step.settled(init(params, key, loop.prompts(0), others, inherited))
 
 
-def _check_hosts_agree(manifest: dict) -> None:
+def _check_hosts_agree(values: dict) -> None:
     """Hosts with different settings or data would hang, or train on a mixture without a sign."""
-    settings = {key: value for key, value in manifest["config"].items() if not resume.is_path(key)}
-    for name, value in {"the data": manifest["data"], "the config": settings}.items():
+    for name, value in values.items():
         digests = hosts.exchange(hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest(), "starting")
         if odd := [host for host, digest in enumerate(digests) if digest != digests[0]]:
             raise hosts.SharedError(f"Hosts 0 and {odd[0]} differ in {name}. Give all the same command and files.")

@@ -13,7 +13,7 @@ from jaxtyping import Int
 
 from jaxrl_llm.errors import require
 from jaxrl_llm.kernels import packed_attention
-from jaxrl_llm.models import layers, trees
+from jaxrl_llm.models import layers, summing, trees
 from jaxrl_llm.models.config import DecoderConfig, LayerKind
 from jaxrl_llm.models.lora import LoRA, adapted, is_adapter
 from jaxrl_llm.models.network import CacheShape, Hidden, Pass, Weight
@@ -122,17 +122,22 @@ class Decoder:
         updated = list(caches)
 
         def one_period(run: _Run, carry: tuple, inputs: tuple[list[Params], Any]) -> tuple[tuple, None]:
-            x, routes = carry
+            x, routes, sums = carry
             parts, depth = inputs
             for stack, part in zip(run.stacks, parts, strict=True):
                 first = stack[0]
                 assert run.repeats == 1 or caches[first] is None, "Layers with a cache are not scanned."
+                if first in sums:
+                    trained = trees.select(trees.flatten(sums[first]).__contains__, part)
+                    tapped, trained = summing.tap(sums[first], trained, depth)
+                    sums, part = sums | {first: tapped}, trees.join(part, trained)
                 x, updated[first], chosen = functions[config.layers[first]](part, x, caches[first])
                 if chosen is not None:
                     routes = jnp.where(watched == first + depth * run.period, chosen, routes)
-            return (x, routes), None
+            return (x, routes, sums), None
 
-        carry = x, routes
+        sums = (context.sums or {}).get("model", {}).get("layers", {})
+        carry = x, routes, sums
         for run in self._runs(context.kernels.backend.scan_layers):
             parts = [trunk["layers"][stack[0]] for stack in run.stacks]
             if run.repeats == 1:
@@ -140,7 +145,8 @@ class Decoder:
             else:
                 with jax.named_scope(f"layers_x{run.repeats}"):
                     carry, _ = jax.lax.scan(functools.partial(one_period, run), carry, (parts, jnp.arange(run.repeats)))
-        x, routes = carry
+        x, routes, tapped = carry
+        x = summing.seed(x, tapped, jax.lax.stop_gradient(sums)) if sums else x
         return Hidden(layers.rms_norm(config, x, trunk["norm"]["weight"]), updated, routes)
 
     def _layer(self, kind: LayerKind, context: Pass, rotate: Rotation) -> Callable[..., Any]:

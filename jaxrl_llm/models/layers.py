@@ -52,7 +52,7 @@ class Linear(nnx.Module):
 
     def __call__(self, x: Array) -> Array:
         weight = self.weight[...]
-        y = kernels.project(x, weight)
+        y = kernels.project(x, weight, narrow=self.lora_A is None and self.bias is None)
         # Not merged, even for sampling: in bfloat16 the sum would round most of a young adapter away.
         if self.lora_A is not None and self.lora_B is not None:
             y += self.scale * kernels.project(kernels.project(x, self.lora_A.weight[...]), self.lora_B.weight[...])
@@ -132,7 +132,8 @@ class SparseMLP(nnx.Module):
     def __call__(self, x: Array, context: Pass) -> tuple[Array, Array | None]:
         """Also returns a hash of each token's set of experts, which is exact in float32."""
         mixture, experts = self.mixture, self.experts
-        scores = context.lay_out(kernels.project(x, self.gate.weight[...]))
+        router = context.kernels.layout.constrain(self.gate.weight[...])  # Or XLA would gather the tokens instead.
+        scores = context.lay_out(kernels.project(x, router))
         shares, chosen = jax.lax.top_k(jax.nn.softmax(scores), mixture.chosen)
         if mixture.normalise:
             shares /= shares.sum(axis=-1, keepdims=True)
@@ -156,6 +157,8 @@ class Layer(nnx.Module):
     def __call__(self, x: Array, place: Place) -> tuple[Array, Any, Array | None]:
         context, before, after = place.context, self.pre_feedforward_layernorm, self.post_feedforward_layernorm
         attended, cache = self.self_attn(self.input_layernorm(x), place)
-        x = context.lay_out(x.astype(jnp.float32) + (attended if before is None else self.post_attention_layernorm(attended)))
+        x = context.lay_out(
+            x.astype(jnp.float32) + (attended if before is None else self.post_attention_layernorm(attended))
+        )
         y, routes = self.mlp((self.post_attention_layernorm if before is None else before)(x), context)
         return context.lay_out(x + (y if after is None else after(y))).astype(context.activation_dtype), cache, routes

@@ -58,6 +58,8 @@ class Pass:
     activation_dtype: DTypeLike
     remat: str
     view: View | None = None
+    sums: Params = None
+    """For the stacked weights that are trained, the gradient so far. See `summing`."""
 
     def lay_out(self, x: Array, *axes: str) -> Array:
         return self.kernels.layout.constrain(x, "rows", "sequence", *axes)

@@ -203,6 +203,11 @@ class Policy:
         """The structure that `cast` gives, with the types unchanged."""
         return self.network.arrange(params, self.backend.scan_layers)
 
+    def split_stacked(self, weights: Params) -> tuple[Params, Params]:
+        """Of a tree that `arrange` gave: the leaves that it stacked, and the others."""
+        stacked = {keys for keys, x in trees.flatten(weights).items() if x.ndim > len(self._weights[keys].shape)}
+        return trees.select(stacked.__contains__, weights), trees.select(lambda keys: keys not in stacked, weights)
+
     def narrowed(self, params: Params) -> Params:
         """All or some of the weights, in the types that they are multiplied in."""
 
@@ -238,9 +243,15 @@ class Policy:
         caches: Sequence[Any] | None = None,
         remat: str = "none",
         view: View | None = None,
+        sums: Params = None,
     ) -> Hidden:
-        """The final hidden states. `caches` has an entry for each of `self.caches`, which is handed to `attend`."""
-        context = Pass(self.kernels, positions, attend, self.activation_dtype, remat, view)
+        """The final hidden states.
+
+        Args:
+            caches: an entry for each of `self.caches`, which is handed to `attend`.
+            sums: the gradient so far of the weights that `split_stacked` gives first. Its cotangent is the new sum.
+        """
+        context = Pass(self.kernels, positions, attend, self.activation_dtype, remat, view, sums)
         trunk = {name: part for name, part in weights.items() if name not in (*self._heads, TOWER)}
         return self.network.hidden(trunk, tokens, [None] * len(self.caches) if caches is None else caches, context)
 

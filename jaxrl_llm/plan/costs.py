@@ -55,9 +55,7 @@ def estimate(
         )
         if outpost.is_offloaded:
             own = workload.state.models[outpost.model.name]
-            transfer_s += (
-                bytes_per_device(own.params) + 2 * bool(outpost.loss) * bytes_per_device(own)
-            ) / HOST_RATE
+            transfer_s += (bytes_per_device(own.params) + 2 * bool(outpost.loss) * bytes_per_device(own)) / HOST_RATE
             waited += read_s + train_s
         elif outpost.model.trained:
             waited, beside = waited + read_s, max(beside, train_s)
@@ -85,13 +83,19 @@ def _corrected(counted: Cost, read: Reading | None, target: Slice) -> tuple[Cost
 
 def _arithmetic(workload: Workload, cost: Cost, read: Reading | None) -> dict[str, float]:
     """The update's FLOPs beside those that it needs: with each prompt once, and no padding or recomputation."""
-    step, policy, (prompt, response) = workload.step, workload.step.policy, (workload.prompt_tokens, workload.new_tokens)
+    step, policy, (prompt, response) = (
+        workload.step,
+        workload.step.policy,
+        (workload.prompt_tokens, workload.new_tokens),
+    )
     before, trained, frozen = step.passes
     passes = before + step.algorithm.update_epochs * (trained * (2 if policy.has_adapter else 3) + frozen)
     forward = workload.prompts * _forward(policy, prompt, 0) + workload.responses * _forward(policy, response, prompt)
     found = {"update_flops": cost.flops, "needed_update_flops": passes * forward}
     if read and read.expert_flops:
-        experts = sum(math.prod(x.shape) * x.use for x in jax.tree.leaves(policy.network.weights) if "experts" in x.axes)
+        experts = sum(
+            math.prod(x.shape) * x.use for x in jax.tree.leaves(policy.network.weights) if "experts" in x.axes
+        )
         tokens = workload.prompts * prompt + workload.responses * response
         found |= {"expert_flops": read.expert_flops * cost.chips, "needed_expert_flops": passes * 2 * experts * tokens}
     return found

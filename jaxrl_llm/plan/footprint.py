@@ -2,6 +2,7 @@
 
 import functools
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -115,7 +116,7 @@ def counted(workload: Workload, cache_tokens: int | None = None) -> Workload:
     return workload.limited(cache_tokens, sizing.activation_bytes(workload.step, for_update))
 
 
-def fit(workload: Workload, phases: tuple[str, ...] = PHASES, may_cut_cache: bool = True) -> Footprint:
+def fit(workload: Workload, phases: Sequence[str] = PHASES, may_cut_cache: bool = True) -> Footprint:
     """Compiles the `phases`, and cuts down what was chosen for one that is too large. The result may still not fit.
 
     Nothing is compiled if what is counted from shapes is already too much.

@@ -93,7 +93,9 @@ class Module:
                 yield from self._walk(str(x.callee("body")), (*loops, scope), times * turns, trips, expert_rows)
             elif x.opcode == "conditional":  # Every branch is counted, which is an upper bound.
                 yield Kernel(x, loops, times)
-                named = re.findall(r"branch_computations=\{(.*?)\}|(?:true|false)_computation=(%?[\w.-]+)", x.attributes)
+                named = re.findall(
+                    r"branch_computations=\{(.*?)\}|(?:true|false)_computation=(%?[\w.-]+)", x.attributes
+                )
                 for branch in re.findall(r"[\w.-]+", " ".join(map("".join, named))):
                     yield from self._walk(branch, loops, times, trips, expert_rows)
             elif x.opcode in ("call", "async-start"):
@@ -110,7 +112,9 @@ class Module:
         for match in filter(None, map(_INSTRUCTION.match, self._bodies[name].splitlines())):
             arrays = _ARRAY.findall(match[2])
             results = [Array(int(bits or 8), tuple(map(int, re.findall(r"\d+", shape)))) for bits, shape in arrays]
-            found[match[1]] = Instruction(match[1], results, match[3], re.findall(r"%([\w.-]+)", match[4]), match[5] or "")
+            found[match[1]] = Instruction(
+                match[1], results, match[3], re.findall(r"%([\w.-]+)", match[4]), match[5] or ""
+            )
         return found
 
     @staticmethod

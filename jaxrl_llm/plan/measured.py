@@ -32,7 +32,7 @@ def sampler(workload: Workload, target: Slice, program: Program) -> Reading:
         tokens = sum(count for name, count in turns.items() if name.startswith("tokens_"))
         turns = {"prefill": strides * turns["prefill"], "pages": turns["pages"], "tokens_0": strides * tokens}
     backend = workload.sampler.policy.backend
-    rows = max(workload.sizes.slots, backend.prefill_pages * backend.page)
+    rows = max(workload.sizes.slots, backend.prefill_rows * backend.prefill)
     kernels = _kernels(program, turns, rows * _experts_chosen(workload))
     in_token = [x for x in kernels if any(loop.startswith("tokens_") for loop in x.loops)]
     driven = [x for x in in_token if x.instruction.opcode in ("while", "conditional")]

@@ -33,7 +33,7 @@ def outpost_parts(workload: Workload, outpost: Outpost) -> dict[str, int]:
     policy, own = outpost.policy, workload.state.models[outpost.model.name]
     trained, frozen = map(bytes_per_device, policy.split(policy.abstract_params))
     return {
-        f"{outpost.model.name} weights": trained + frozen + bytes_per_device(own.opt_state),
+        f"{outpost.model.name} weights": bytes_per_device(own) + frozen * outpost.shares_weights,
         "its gradient": trained * bool(outpost.loss),
         "its copy of the weights": cast_bytes(policy),
     }
@@ -47,7 +47,9 @@ def sampler_parts(workload: Workload, total: int | None) -> dict[str, int]:
     cache = largest = cache_bytes(policy, workload.sizes) * workload.step.algorithm.samples
     if workload.eval_prompts and not workload.sampler_mesh:
         single = dataclasses.replace(sampling, group_size=1)
-        largest = max(cache, cache_bytes(policy, Sizes.of(policy, single, workload.eval_prompts, workload.prompt_tokens)))
+        largest = max(
+            cache, cache_bytes(policy, Sizes.of(policy, single, workload.eval_prompts, workload.prompt_tokens))
+        )
     known = {"KV cache": cache, "sampler's copy of the weights": policy.copy_bytes}
     parts = _share_out(total, known, "sampler's scratch")
     return parts | {"KV cache": parts["KV cache"] + largest - cache}

@@ -44,7 +44,10 @@ def trace_sampler(workload: Workload) -> list[jax.stages.Traced]:
     each = zeros(sizes.shards * sizes.slots)
     seats = Seats(each, each, each, each, each, each > 0, zeros(len(each), -(-workload.new_tokens // sizes.page)))
     draws = Draws(jax.eval_shape(jax.random.key, 0), zeros(), zeros() > 0)
-    return [start, Slots.sample.trace(slots, weights, cache, contexts, seats, draws, sizes, sizes.widths[0].segments, 0)]
+    return [
+        start,
+        Slots.sample.trace(slots, weights, cache, contexts, seats, draws, sizes, sizes.widths[0].reach, 0),
+    ]
 
 
 def trace_update(workload: Workload) -> jax.stages.Traced:

@@ -23,7 +23,7 @@ def _sizes(kind: str, vocabulary: int, width: int, mlp: int, layers: int, heads:
     )
 
 
-# The models of the shipped configs and of the documented figures, which can be planned with no download and no access token.
+# The models of the shipped configs and of the documented figures, which are planned with no download and no token.
 KNOWN = {
     "Qwen/Qwen3-1.7B": _sizes("qwen3", 151936, 2048, 6144, 28, 16, 8) | dict(tie_word_embeddings=True),
     "Qwen/Qwen3-8B": _sizes("qwen3", 151936, 4096, 12288, 36, 32, 8),

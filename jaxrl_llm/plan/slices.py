@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from jaxrl_llm.errors import UserError, require
 
 GIB = 2**30
-GPU_SHARE = 0.93
+GPU_SHARE = 0.95
 """The share of a GPU's memory that the commands claim. The rest is for CUDA itself, its graphs and NCCL."""
 _GPUS_IN_A_HOST = 8
 
@@ -78,7 +78,9 @@ class Slice:
         sizes = {0: [1, 2], 2: [1], 3: []}[chip.dimensions] + sizes
         require(int(match[2]) in sizes, f"There is no slice '{name}'. The sizes of {match[1]} are {sizes}.")
         require(count >= 1, f"--slices must be at least 1, but it is {count}.")
-        require(count == 1 or chip.dimensions > 0, f"GPUs have no slices. Give their whole number, as in {match[1]}-16.")
+        require(
+            count == 1 or chip.dimensions > 0, f"GPUs have no slices. Give their whole number, as in {match[1]}-16."
+        )
         return cls(match[1], int(match[2]) // chip.cores, count)
 
     @property
@@ -167,3 +169,12 @@ class Slice:
             wrap=(has_cubes,) * 3,
         )
         return list(topology.devices)
+
+
+def claim_gpu_memory() -> None:
+    """Lets JAX take `GPU_SHARE` of each GPU, and not three quarters, unless the user has said how much.
+
+    It must be called before JAX first looks for devices.
+    """
+    if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
+        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(GPU_SHARE))

@@ -17,19 +17,20 @@ from jaxrl_llm.types import Batch, Prompts
 
 def of_sampler(workload: Workload) -> dict[str, float]:
     """By scope, each loop's mean number of turns. One shard stands for all."""
-    sizes, together = workload.sizes._replace(shards=1), workload.sampler.policy.backend.prefill_pages
+    sizes, backend = workload.sizes._replace(shards=1), workload.sampler.policy.backend
+    together = backend.prefill_rows
     schedule, turn = Schedule.empty(sizes), jax.jit(functools.partial(reschedule, sizes))
     length = np.zeros((1, sizes.groups, sizes.members), np.int32)
     prompt_length = np.full((1, sizes.groups), workload.prompt_tokens - 1, np.int32)
     limit, totals = np.full_like(length, workload.new_tokens), collections.Counter[str]()
     while (length < limit).any():
         schedule, changes = jax.device_get(turn(schedule, Progress(prompt_length, length, limit)))  # type: ignore[arg-type]
-        sequence, block = np.nonzero(changes.unfilled[0])
+        sequence, block = np.nonzero(changes.unfilled[0, :, :: backend.prefill // sizes.page])
         for first in range(0, len(block), together):
             has_prompt = sequence[first : first + together].max() >= sizes.groups
             totals["prefill"] += 1
             totals["pages"] += block[first : first + together].max() + 1
-            totals["pages"] += has_prompt * -(-workload.prompt_tokens // sizes.page)
+            totals["pages"] += has_prompt * -(-workload.prompt_tokens // backend.prefill)
         totals["moves"] += -(-changes.moved.sum() // PAGES_MOVED_TOGETHER)
         steps = min(sizes.stride, (limit - length)[schedule.running].min())
         totals[f"tokens_{schedule.width}"] += steps
@@ -38,7 +39,8 @@ def of_sampler(workload: Workload) -> dict[str, float]:
     names = "prefill", "moves", *(f"tokens_{number}" for number in range(len(sizes.widths)))
     # Where responses are prefilled too, a layer has one loop over its prompt's pages and one over its own.
     pages = totals["pages"] / max(totals["prefill"], 1) / (1 + sizes.can_run_out)
-    return {name: totals[name] / totals["strides"] for name in names} | {"strides": totals["strides"], "pages": pages}
+    means = {name: float(totals[name] / totals["strides"]) for name in names}
+    return means | {"strides": totals["strides"], "pages": float(pages)}
 
 
 def of_update(workload: Workload) -> dict[str, float]:

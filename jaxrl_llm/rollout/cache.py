@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
-from jaxrl_llm.kernels import CACHE_AXES, NO_PAGE, Addresses, LayerCache, Prefixes, Segment
+from jaxrl_llm.kernels import CACHE_AXES, NO_PAGE, Addresses, LayerCache, Prefixes, Reach, Segment
 from jaxrl_llm.masked import first_places
 from jaxrl_llm.models import Policy
 from jaxrl_llm.models.network import Hidden
@@ -56,7 +56,7 @@ def extend(
     tokens: Int[Array, "D R L"],
     addresses: Addresses,
     view: View | None = None,
-    reach: int | None = None,
+    reach: Reach | None = None,
 ) -> Hidden:
     """Runs the model on L tokens of each row, and adds them to the cache. The result has D x R rows.
 
@@ -69,7 +69,9 @@ def extend(
     if prefixes := addresses.prefixes:
         positions += of_shard(prefixes.length, prefixes.seat // prefixes.readers.shape[2])[..., None]
     tokens, positions, addresses = policy.layout.constrain(_rows((tokens, positions, addresses)), "rows")
-    hidden = policy.hidden(weights, tokens, positions, policy.kernels.cached_attention(addresses, reach), cache, view=view)
+    hidden = policy.hidden(
+        weights, tokens, positions, policy.kernels.cached_attention(addresses, reach), cache, view=view
+    )
     return hidden._replace(caches=lay_out(policy, hidden.caches))
 
 
@@ -100,13 +102,17 @@ def prefill(
     inputs: Inputs,
     last: Float[Array, "D Q width"] | None = None,
 ) -> tuple[Cache, Float[Array, "D Q width"] | None]:
-    """Fills the `unfilled` pages, a few at a time, each as a row. Prompts must come before what continues them.
+    """Fills the `unfilled` pages, a few at a time, as rows. Prompts must come before what continues them.
 
     Rows may be neighbours in one sequence, since a layer stores all rows' keys before any attends. So the only padding
-    is at the end of a page. If `last` is given, it gets the hidden state of each sequence's last token.
+    is at the end of a sequence. All of a sequence's pages that have tokens must be unfilled, or none.
+    If `last` is given, it gets the hidden state of each sequence's last token.
     """
+    page = policy.backend.page
+    size = min(policy.backend.prefill, unfilled.shape[2] * page)
+    unfilled = unfilled[..., :: size // page]
     shards, count, blocks = unfilled.shape
-    size, shard = policy.backend.page, jnp.arange(shards)[:, None]
+    shard = jnp.arange(shards)[:, None]
 
     def fill(entry: Array, is_real: Array, carry: tuple[Cache, Any]) -> tuple[Cache, Any]:
         cache, last = carry
@@ -126,7 +132,7 @@ def prefill(
             last = last.at[shard, sequence].add(states.sum(axis=2))
         return hidden.caches, last
 
-    return _in_batches(unfilled, min(policy.backend.prefill_pages, count * blocks), fill, (cache, last))
+    return _in_batches(unfilled, min(policy.backend.prefill_rows, count * blocks), fill, (cache, last))
 
 
 def prompt_inputs(prompts: Prompts, row: Int[Array, "D R"], at: Int[Array, "D R N"]) -> tuple[Array, View | None]:

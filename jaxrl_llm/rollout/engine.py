@@ -119,13 +119,15 @@ class Engine:
         )
         with jax.named_scope("schedule"):
             schedule, changes = policy.layout.constrain(reschedule(sizes, before, progress))
-        if len({width.pages for width in sizes.widths}) > 1:
+        if len(sizes.segments) > 1 and len(sizes.widths) > 1:
             cache = paged.move_pages(policy, cache, changes.moved, before.table, schedule.table)
         continues = None
         if record.evictions is not None:
             is_turned_out = before.running & is_left & ~schedule.running
             record = record._replace(evictions=record.evictions.at[queues].add(is_turned_out, mode="drop"))
-            continues = jnp.concatenate([jnp.full(sizes.groups, -1), jnp.repeat(jnp.arange(sizes.groups), sizes.members)])
+            continues = jnp.concatenate(
+                [jnp.full(sizes.groups, -1), jnp.repeat(jnp.arange(sizes.groups), sizes.members)]
+            )
         sequences = paged.Sequences(schedule.table, changes.known, continues)
         inputs = functools.partial(self.inputs, record)
         cache, _ = paged.prefill(policy, self.weights, cache, sequences, changes.unfilled, inputs)
@@ -133,7 +135,9 @@ class Engine:
         steps = jnp.int32(0)
         for number, width in enumerate(sizes.widths):
             with jax.named_scope(f"tokens_{number}"):
-                steps, cache, record = self.decode(width, schedule.width == number, schedule, progress, steps, cache, record)
+                steps, cache, record = self.decode(
+                    width, schedule.width == number, schedule, progress, steps, cache, record
+                )
         steps *= (is_left & ~schedule.running).any(axis=(1, 2))
         usage = Usage(usage.steps + steps, usage.fill + steps * pool_fill(sizes, schedule, progress))
         return _State(cache, policy.layout.constrain(record), schedule, usage)
@@ -153,7 +157,9 @@ class Engine:
         response = of_shard(jnp.concatenate([queues[..., 0], queues.reshape(len(queues), -1)], axis=1), sequence)
         is_prompt = (sequence < self.sizes.groups)[..., None]
         past_images = self.prompts.tokens.shape[1]
-        tokens, view = paged.prompt_inputs(self.prompts, self.prompt_of(response), jnp.where(is_prompt, at, past_images))
+        tokens, view = paged.prompt_inputs(
+            self.prompts, self.prompt_of(response), jnp.where(is_prompt, at, past_images)
+        )
         return jnp.where(is_prompt, tokens, self.fed(record, response[..., None], at)), view
 
     def decode(
@@ -213,7 +219,7 @@ class Engine:
         rows, position = response.reshape(-1), jnp.maximum(addresses.at, 0).reshape(-1)
         prompt, number = jnp.divmod(rows, sampling.group_size)
         view = View.of_text(None if shift is None else shift[prompt])
-        hidden = paged.extend(policy, self.weights, cache, tokens, addresses, view, width.segments)
+        hidden = paged.extend(policy, self.weights, cache, tokens, addresses, view, width.reach)
 
         def pick(logits: Array, prompt: Array, number: Array, position: Array) -> tuple[Array, ...]:
             key = functools.reduce(jax.random.fold_in, (prompt, number, position), self.key)

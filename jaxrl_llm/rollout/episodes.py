@@ -212,7 +212,7 @@ class Player:
             ready = [x if x and pool.grant(slot, x.wanted) else None for slot, x in able]
             if any(ready):
                 cache = self._feed(weights, cache, contexts, ready, pool, sizes)
-                shapes = sizes, pool.segments_in_use(), manner.alternatives
+                shapes = sizes, pool.reach(), manner.alternatives
                 cache, *drawn = self._slots.sample(weights, cache, contexts, _seats(ready, pool), draws, *shapes)
                 for one, *chunk in zip(ready, *(x.tolist() for x in hosts.awaited(drawn)), strict=True):
                     if one:
@@ -231,7 +231,7 @@ class Player:
     ) -> Any:
         """Brings each slot's pages up to its episode's last token."""
         shards, each = sizes.shards, sizes.slots
-        width = min(self._slots.policy.backend.observation, self._slots.sampling.max_new_tokens)
+        width = min(self._slots.policy.backend.prefill, self._slots.sampling.max_new_tokens)
         while behind := {slot // each: (slot, x) for slot, x in enumerate(ready) if x and x.cached < len(x.inputs) - 1}:
             slots, seats = np.arange(shards, dtype=np.int32) * each, _seats(ready, pool)
             tokens, length = np.zeros((shards, width), np.int32), np.zeros(shards, np.int32)

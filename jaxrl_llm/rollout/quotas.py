@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl_llm.kernels import NO_PAGE
+from jaxrl_llm.kernels import NO_PAGE, Reach
 from jaxrl_llm.rollout.sizes import Sizes
 
 
@@ -69,7 +69,7 @@ class Quotas:
             self.release(slot)
         return refused
 
-    def segments_in_use(self) -> int:
-        """How many of the pool's first segments a decoding step must read."""
-        highest = self.table.max(where=self.table != NO_PAGE, initial=0)
-        return min(width.segments for width in self._sizes.widths if highest < width.pages)
+    def reach(self) -> Reach:
+        """The segments of the pool that a decoding step must read."""
+        highest, widths = self.table.max(where=self.table != NO_PAGE, initial=0), self._sizes.widths
+        return widths[0].reach._replace(own=min(width.reach.own for width in widths if highest < width.pages))

@@ -28,7 +28,7 @@ class Sampling:
     slots: int | None = None
     """The most responses that are decoded at once; a finished one makes room for the next. None suits the device."""
     narrowings: int = 2
-    """How many cheaper forms of the decoding step serve when few tokens are cached. Each compiles the model again."""
+    """How often the decoding step narrows, to fewer slots or less of the cache. Each form compiles the model again."""
     _: KW_ONLY
     cache_tokens: int | None = None
     """The most tokens in the cache, on all devices together. None suits the device's memory.
@@ -82,14 +82,14 @@ def choose(key: Array, logits: Float[Array, "V"], sampling: Sampling, is_greedy:
         token = kernels.draw(key, kept)
     else:
         token = jnp.where(is_greedy, jnp.argmax(logits), kernels.draw(key, kept))
-    normaliser = jax.nn.logsumexp(logits)
+    normaliser = kernels.logsumexp(logits)
     if not sampling.replay_cutoff:
         return Choice(token, logits[token] - normaliser, jnp.float32(0))
     # Halfway, so that the trainer keeps the same tokens although it rounds differently.
     lowest_kept = jnp.min(logits, where=kept > -jnp.inf, initial=jnp.inf)
     highest_dropped = jnp.max(logits, where=logits < lowest_kept, initial=-jnp.inf)
     cutoff = jnp.exp((lowest_kept + highest_dropped) / 2 - normaliser)
-    return Choice(token, logits[token] - jax.nn.logsumexp(kept), cutoff)
+    return Choice(token, logits[token] - kernels.logsumexp(kept), cutoff)
 
 
 def _lowest_kept(logits: Array, sampling: Sampling) -> Array:

@@ -18,7 +18,7 @@ from jaxrl_llm.kernels import NO_PAGE
 from jaxrl_llm.masked import first_places
 from jaxrl_llm.rollout.sizes import Sizes
 
-_MOST_SPARE = 1 / 16
+_MOST_SPARE = 1 / 32
 """The share of the pool that admission leaves for running responses to grow into, so that few are turned out."""
 
 
@@ -37,7 +37,7 @@ class Schedule(NamedTuple):
     table: Int[Array, "D sequences W"]
     """Each sequence's pages, in order."""
     width: Int[Array, ""]
-    """The number of the narrowest of `Sizes.widths` that holds the running responses."""
+    """The number of the cheapest of `Sizes.widths` that holds the running responses."""
 
     @classmethod
     def empty(cls, sizes: Sizes) -> "Schedule":
@@ -61,10 +61,12 @@ def reschedule(sizes: Sizes, before: Schedule, progress: Progress) -> tuple[Sche
     """Frees the pages of what has ended, admits or turns out responses, and grants the pages for the next stride."""
     running, wanted = jax.vmap(functools.partial(_admit, sizes))(before.running, before.table, progress)
     slots = running.sum(axis=(1, 2)).max()
-    pages = wanted[:, sizes.groups :].sum(axis=1).max()
-    width = sum(((slots <= x.slots) & (pages <= x.pages) for x in sizes.widths[1:]), jnp.int32(0))
-    span = jnp.asarray([x.pages for x in sizes.widths])[width]
-    table = jax.vmap(functools.partial(_grant, sizes, span))(before.table, wanted)
+    own_pages = wanted[:, sizes.groups :].sum(axis=1).max()
+    prompt_pages = wanted[:, : sizes.groups].sum(axis=1).max()
+    bounds = jnp.asarray([(x.slots, x.pages, x.prompt_pages) for x in sizes.widths])
+    holds = (jnp.stack([slots, own_pages, prompt_pages]) <= bounds).all(axis=1)
+    width = jnp.max(jnp.arange(len(bounds)), where=holds, initial=0)
+    table = jax.vmap(functools.partial(_grant, sizes, *bounds[width, 1:]))(before.table, wanted)
 
     known = jnp.concatenate([progress.prompt_length, progress.length.reshape(sizes.shards, -1)], axis=1)
     is_new = (table != before.table) & (table != NO_PAGE)
@@ -97,20 +99,20 @@ def _admit(sizes: Sizes, running: Array, table: Array, progress: Progress) -> tu
         growing = total((own_pages * sizes.page < limit).astype(jnp.int32))
         spare = jnp.minimum(growing, int(_MOST_SPARE * sizes.pages)).at[0].set(0)
         has_room = (own + shared + spare <= sizes.pages) & (own + spare <= sizes.widths[0].pages)
-        if len(sizes.segments) > 1:  # Prompts must lie in the last segment, of which responses may hold a part.
+        if len(sizes.segments) > 1:  # Prompts must lie among the highest pages, of which responses may hold a part.
             held = table[sizes.groups :].reshape(*running.shape, -1)
-            is_taken = running[..., None] & (held >= sizes.pages - sizes.segments[-1]) & (held != NO_PAGE)
-            has_room &= shared + is_taken.sum() <= sizes.segments[-1]
+            is_taken = running[..., None] & (held >= sizes.pages - sizes.prompt_pages) & (held != NO_PAGE)
+            has_room &= shared + is_taken.sum() <= sizes.prompt_pages
         fits &= has_room | (count == 1)
     running = (line & fits).any(axis=0)
     return running, jnp.concatenate([prompt_pages * running.any(axis=1), (own_pages * running).reshape(-1)])
 
 
-def _grant(sizes: Sizes, span: Array, table: Array, wanted: Array) -> Array:
-    """One shard's table in which each sequence has its `wanted` pages, and no response one from `span` on."""
+def _grant(sizes: Sizes, lowest: Array, highest: Array, table: Array, wanted: Array) -> Array:
+    """One shard's table with the `wanted` pages: responses' among the `lowest`, and prompts' among the `highest`."""
     is_wanted = jnp.arange(sizes.blocks) < wanted[:, None]
     is_prompt = (jnp.arange(len(table)) < sizes.groups)[:, None]
-    table = jnp.where(is_wanted & (is_prompt | (table < span)), table, NO_PAGE)
+    table = jnp.where(is_wanted & jnp.where(is_prompt, table >= sizes.pages - highest, table < lowest), table, NO_PAGE)
     is_free = jnp.ones(sizes.pages, bool).at[table].set(False, mode="drop")
     is_missing = is_wanted & (table == NO_PAGE)
     rank = jnp.cumsum(is_missing.reshape(-1)).reshape(table.shape) - 1

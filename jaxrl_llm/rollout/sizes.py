@@ -1,26 +1,30 @@
 """The sampler's shapes: its slots and its pool of cache pages, from the model and the memory that it may use."""
 
 import itertools
+import math
 from typing import NamedTuple
 
 import numpy as np
 
+from jaxrl_llm.kernels import Reach
 from jaxrl_llm.models import Policy
 from jaxrl_llm.parallel.capacity import bytes_per_device
 from jaxrl_llm.rollout.sampling import Sampling
 
 _WAVES_OF_PROMPTS = 4  # A slow response keeps its prompt, so there is room for a few times what fills the slots.
-_SEGMENT_RATIO = 3
+_FEWER = 5 / 8
 
 
 class Width(NamedTuple):
     """One compiled form of the decoding step. The sampler uses the cheapest that holds its running responses."""
 
     slots: int
-    segments: int
-    """How many of the pool's first segments the responses' pages may lie in."""
     pages: int
-    """The pages in those."""
+    """How many of the pool's lowest pages the responses may hold."""
+    prompt_pages: int
+    """How many of its highest the prompts may."""
+    reach: Reach = Reach(1, 1)
+    """The segments that those lie in."""
 
 
 class Sizes(NamedTuple):
@@ -38,11 +42,11 @@ class Sizes(NamedTuple):
     blocks: int
     """The most pages that a prompt or a response has."""
     prompt_pages: int
-    """How many pages prompts can count on. A pool of several segments keeps them in its last, which has so many."""
+    """How many pages prompts can count on."""
     segments: tuple[int, ...]
     """The pages in each array of the pool. Responses take the lowest free pages, and prompts the highest."""
     widths: tuple[Width, ...]
-    """From the widest to the narrowest."""
+    """From the costliest, which holds all that is admitted, to the cheapest."""
     can_run_out: bool
     """Whether responses that fill all slots can outgrow the pool."""
 
@@ -70,12 +74,10 @@ class Sizes(NamedTuple):
         top = min(for_prompts, max(pages // 2, pages - for_responses, prompt_blocks), pages - response_blocks)
 
         halved = [slots >> n for n in range(1, sampling.narrowings + 1)]
-        narrower = [Width(count, 1, pages) for count in halved if count >= backend.fewest_slots]
-        segments, widths = (pages,), (Width(slots, 1, pages), *narrower)
+        narrower = [Width(count, pages, pages) for count in halved if count >= backend.fewest_slots]
+        segments, widths = (pages,), (Width(slots, pages, pages), *narrower)
         if backend.reads_whole_segments:
-            # Prompts' pages that responses may use too are read twice, which pays only if they are many.
-            shares = pages - top < for_responses and 10 * top > pages
-            segments, widths = _segmented(slots, pages, top, shares, sampling.narrowings, backend.fewest_slots)
+            segments, widths = _segmented(slots, pages, top, for_responses, sampling.narrowings, backend.fewest_slots)
         blocks, can_run_out = max(prompt_blocks, response_blocks), pages < for_prompts + for_responses
         return cls(shards, groups, members, running, backend.page, blocks, top, segments, widths, can_run_out)
 
@@ -107,19 +109,27 @@ class Sizes(NamedTuple):
 
 
 def _segmented(
-    slots: int, pages: int, top: int, shares: bool, narrowings: int, fewest_slots: int
+    slots: int, pages: int, top: int, for_responses: int, narrowings: int, fewest_slots: int
 ) -> tuple[tuple[int, ...], tuple[Width, ...]]:
-    """The segments and widths of a pool whose `top` pages hold the prompts, for a kernel that reads whole segments.
-
-    The first narrowing keeps all slots, since it also serves the start, when all responses are short.
-    """
-    spans = [span for n in range(narrowings + 1) if (span := (pages - top) // _SEGMENT_RATIO**n)]
-    ends = [0, *reversed(spans), pages]
-    segments = tuple(end - start for start, end in itertools.pairwise(ends))
-    widths = [Width(slots, len(segments), pages) if shares else Width(slots, len(spans), spans[0])]
-    for n, span in enumerate(spans[1:]):
-        widths.append(Width(max(slots // 4**n, min(slots, fewest_slots)), len(spans) - 1 - n, span))
-    return segments, tuple(widths)
+    """The segments and widths for a kernel that reads whole segments, of a pool whose `top` pages are the prompts'."""
+    own = pages - top
+    fewer_slots, fewer_prompts = math.ceil(_FEWER * slots), math.ceil(_FEWER * top)
+    # Prompts' pages that responses may use too are read twice, which pays only if they are many.
+    most = pages if own < for_responses and 10 * top > pages else own
+    shapes = [(slots, most, top)]
+    if narrowings and own < for_responses and fewer_slots >= fewest_slots:
+        shapes.append((fewer_slots, most, fewer_prompts))  # For long responses, few of which fill the pool.
+    if narrowings:
+        shapes += [(slots, 2 * own // 3, top), (slots, own // 3, top)]  # Also for the start, when all are short.
+    for n in range(1, narrowings):
+        shapes.append((max(slots // 4**n, min(slots, fewest_slots)), own // 3 ** (n + 1), fewer_prompts))
+    shapes = [shape for shape in dict.fromkeys(shapes) if shape[1]]
+    ends = sorted({0, own, pages, *(low for _, low, _ in shapes), *(pages - high for _, _, high in shapes)})
+    widths = [
+        Width(count, low, high, Reach(ends.index(low), len(ends) - 1 - ends.index(pages - high)))
+        for count, low, high in shapes
+    ]
+    return tuple(end - start for start, end in itertools.pairwise(ends)), tuple(widths)
 
 
 def cache_tokens_in(policy: Policy, free_bytes: int) -> int:

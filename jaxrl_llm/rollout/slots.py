@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Int
 
-from jaxrl_llm.kernels import NO_PAGE, Addresses
+from jaxrl_llm.kernels import NO_PAGE, Addresses, Reach
 from jaxrl_llm.models import Policy
 from jaxrl_llm.models.views import View, look, shift_after
 from jaxrl_llm.rollout import cache as paged
@@ -86,13 +86,13 @@ class Slots:
         seats: Seats,
         draws: Draws,
         sizes: Sizes,
-        segments: int,
+        reach: Reach,
         alternatives: int,
     ) -> tuple[Any, ...]:
         """Up to `CHUNK` tokens in each active slot, with the draws that `rollout.sample` would make.
 
         Returns the cache; the tokens, their log-probabilities and their cut-offs; and the ids and log-probabilities of
-        the likeliest `alternatives`. The slots' pages must lie in the first `segments` of the pool.
+        the likeliest `alternatives`.
         """
         policy, sampling = self.policy, self.sampling
         prompt, number = jnp.divmod(seats.response, sampling.group_size)
@@ -115,7 +115,7 @@ class Slots:
             at = seats.cached + index
             addresses = Addresses(by_shard(seats.table), by_shard(jnp.where(active, at, -1)), prefixes)
             view = View.of_text(seats.shift)
-            hidden = paged.extend(policy, weights, cache, by_shard(token), addresses, view, segments)
+            hidden = paged.extend(policy, weights, cache, by_shard(token), addresses, view, reach)
             logits = policy.logits(policy.head(weights), hidden.states, sampling.temperature)[:, 0]
             picked = jax.vmap(pick)(logits, draws.first + prompt, number, at)
             active &= ~jnp.isin(picked[0], stop_ids) & (at + 1 < sampling.max_new_tokens)

@@ -42,7 +42,7 @@ def fixed_bytes(policy: Policy, is_trained: bool) -> int:
     if not is_trained:
         return logits + policy.copy_bytes
     gradient = bytes_per_device(policy.split(policy.abstract_params)[0])
-    # Besides the float32 sum there is one microbatch's gradient, in the compute type, and the head's own sum.
-    one = gradient * policy.dtype.itemsize // _FLOAT32
+    # Unless layers are scanned, one microbatch's whole gradient lies beside the sum. The head has a sum of its own.
+    one = gradient * policy.dtype.itemsize // _FLOAT32 // (len(policy.caches) if policy.backend.scan_layers else 1)
     head = 2 * vocabulary * policy.width * _FLOAT32 * (not policy.has_adapter)
     return logits + policy.copy_bytes + gradient + one + head

@@ -162,18 +162,28 @@ def _pull_back(
     moving, see_back = jax.vjp(lambda towers: {name: run.features(name, x) for name, x in towers.items()}, towers)
     seen = {name: run.features(name, fixed[name]) for name in policies if name not in towers}
 
-    def accumulate(rows: Mapping[str, Rows], carry: tuple[Any, Outputs]) -> tuple[Any, Outputs]:
-        def forward(weights: Named, moving: Named) -> Outputs:
-            return run.forward({name: whole(name, weights) for name in policies}, {**seen, **moving}, rows)
+    # The gradient of stacked layers is added to its sum inside their scan, so they are not differentiated by directly.
+    stacks = {}
+    for name in weights:
+        stacks[name], weights[name] = policies[name].split_stacked(weights[name])
+        fixed[name] = policies[name].join(stacks[name], fixed[name])
 
-        (total, outputs), (fresh, pull_back) = carry, jax.vjp(forward, weights, moving)
+    def accumulate(rows: Mapping[str, Rows], carry: tuple[Any, Outputs]) -> tuple[Any, Outputs]:
+        def forward(weights: Named, moving: Named, of_stacks: Named) -> Outputs:
+            return run.forward({name: whole(name, weights) for name in policies}, {**seen, **moving}, rows, of_stacks)
+
+        (of_weights, of_features, of_stacks), outputs = carry
+        fresh, pull_back = jax.vjp(forward, weights, moving, of_stacks)
         outputs = run.scatter(outputs, rows, fresh) if callable(cotangents) else outputs
         found = cotangents(outputs) if callable(cotangents) else cotangents
-        sums = jax.tree.map(jnp.add, total, pull_back(run.gather({name: found[name] for name in fresh}, rows)))
-        return (lay_out(sums[0]), sums[1]), outputs
+        *new, of_stacks = pull_back(run.gather({name: found[name] for name in fresh}, rows))
+        of_weights, of_features = jax.tree.map(jnp.add, [of_weights, of_features], new)
+        return (lay_out(of_weights), of_features, lay_out(of_stacks)), outputs
 
-    zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, jnp.float32), (weights, moving))
-    (total, of_features), outputs = run.loop(accumulate, ((lay_out(zeros[0]), zeros[1]), outputs))
+    zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, jnp.float32), (weights, moving, stacks))
+    start = lay_out(zeros[0]), zeros[1], lay_out(zeros[2])
+    (of_weights, of_features, of_stacks), outputs = run.loop(accumulate, (start, outputs))
+    total = {name: policies[name].join(own, of_stacks[name]) for name, own in of_weights.items()}
     for name, found in jax.tree.map(lambda x: x.astype(jnp.float32), see_back(of_features)[0]).items():
         total[name] |= found
     return {name: jax.vjp(policies[name].arrange, halves[name][0])[1](total[name])[0] for name in total}, outputs

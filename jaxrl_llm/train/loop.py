@@ -106,7 +106,7 @@ class Loop:
         `initial_state` is called if the stage has not begun, with the weights that the one before left, if any: the
         policy's, and those of the `inherited` models.
         """
-        schedule, programs = self.schedule, Programs(self.step, donate=True)
+        schedule, programs = self.schedule, self.step.run_programs
         health = Health(self.step.sampling.max_new_tokens, self.step.algorithm)
         with CheckpointStore(self.directory.checkpoints, schedule.keep_checkpoints) as store:
             saver, first = Saver(self.step, self.directory, store), store.latest or 0

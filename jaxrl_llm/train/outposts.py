@@ -43,10 +43,10 @@ class Outpost:
         self.place, self._step, self._home = place, step, step.policies[name]
         self.policy = policy = self._home.on(place) if isinstance(place, Mesh) else self._home
         self._learner = Learner(policy, step.learner.temperature, step.learner.microbatching, {name: policy})
-        self._shares_weights = name not in step.learner.models and bool(policy.split(policy.abstract_params)[1])
+        self.shares_weights = name not in step.learner.models and bool(policy.split(policy.abstract_params)[1])
         self._base = dict[str, Any]()
         require(
-            not (self.is_offloaded and self._shares_weights and policy.has_adapter),
+            not (self.is_offloaded and self.shares_weights and policy.has_adapter),
             f"'{name}' shares the policy's frozen weights, so offloading it would save nothing. Leave it in place.",
         )
         _check(step.algorithm, step.reward, self.model)
@@ -99,7 +99,7 @@ class Outpost:
 
     def _frozen(self, state: TrainState) -> Params:
         """A copy of the policy has only the weights that are trained, so the rest is brought here once."""
-        if self._shares_weights and not self._base:
+        if self.shares_weights and not self._base:
             frozen = self.policy.own(self._step.policy.split(state.params)[1])
             self._base = moved(frozen, self.policy.shardings(frozen))
         return self._base

@@ -129,17 +129,23 @@ class Pass:
         return first.then(later) if first else later
 
     def forward(
-        self, weights: Mapping[str, Params], features: Mapping[str, Features], rows: Mapping[str, Rows]
+        self,
+        weights: Mapping[str, Params],
+        features: Mapping[str, Features],
+        rows: Mapping[str, Rows],
+        sums: Mapping[str, Params] | None = None,
     ) -> Outputs:
+        """The readouts of one microbatch. `sums` is by model, as `Policy.hidden` takes it."""
         rows, states, routes = self._layout.constrain(rows, "rows", "sequence"), {}, {}
         for name, policy in self.policies.items():
             longest = self.batch.prompts.shown_to(name).tokens.shape[1] + self._wide.tokens.shape[2]
             tokens, ids = rows[name].tokens, rows[name].ids
-            remat = self._chosen[1] if isinstance(policy.network, Decoder) or self.microbatching.remat != "auto" else "none"
-            attend = policy.kernels.packed_attention(ids, longest)
-            hidden = policy.hidden(
-                weights[name], tokens, ids.position, attend, remat=remat, view=self._view(name, features[name], ids)
+            remat = (
+                self._chosen[1] if isinstance(policy.network, Decoder) or self.microbatching.remat != "auto" else "none"
             )
+            attend = policy.kernels.packed_attention(ids, longest)
+            view, own = self._view(name, features[name], ids), (sums or {}).get(name)
+            hidden = policy.hidden(weights[name], tokens, ids.position, attend, remat=remat, view=view, sums=own)
             states[name] = (
                 self._scores(name, weights[name], hidden.states, rows[name]) if policy.scores else hidden.states
             )

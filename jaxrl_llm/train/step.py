@@ -15,7 +15,8 @@ from jax.typing import ArrayLike
 
 from jaxrl_llm.data import Example, Formatting
 from jaxrl_llm.errors import UserError, require, unknown
-from jaxrl_llm.models import Policy, load_params, load_policy
+from jaxrl_llm.models import Policy, load_policy
+from jaxrl_llm.models.loading import folder_reader
 from jaxrl_llm.parts import POLICY, Model
 from jaxrl_llm.responses import STORED_REWARDS
 from jaxrl_llm.rewards.base import JittedFunction, Reward, Values
@@ -118,7 +119,15 @@ class Step:
         models = {name: model for name, model in self.algorithm.other_models.items() if name not in skip}
         for model in models.values():
             check_can_score(model)
-        return {name: load_params(self.learner.models[name], x.source) for name, x in models.items() if x.source}
+        return {name: self._read_source(model) for name, model in models.items() if model.source}
+
+    def _read_source(self, model: Model) -> Params:
+        """A frozen model is rounded on the host, so that the devices never hold it in float32."""
+        policy = self.learner.models[model.name]
+        like = policy.abstract_params
+        if model.name in self.algorithm.frozen_models and model.blend == 1:
+            like = jax.tree.map(lambda x, held: x.update(dtype=held.dtype), like, jax.eval_shape(policy.narrowed, like))
+        return folder_reader(policy, model.source)(like)
 
     def abstract_state(self, prompts: Prompts | None = None) -> TrainState:
         """The state's shapes, types and shardings, without any weights."""

@@ -73,7 +73,7 @@ def attention_update(length, remat="keep_attention", devices=1):
 
     def loss(query, key, value, ids):
         attend = on.packed_attention(kernels.TokenIds(ids, ids + 1, ids + 2))
-        layer = under_remat(lambda *inputs: jnp.sin(attend(*inputs, None, 0, Span())[0]), remat)
+        layer = under_remat(lambda *inputs: jnp.sin(attend(*inputs, None, Span())[0]), remat)
         return layer(query, key, value).sum()
 
     query = array(on, (devices, length, 8, 2, 128))

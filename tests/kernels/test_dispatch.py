@@ -42,7 +42,7 @@ def cap(scores, span):
 
 def attention_of(name, table, span):
     attend = kernels_of(name).packed_attention(kernels.TokenIds(*jnp.asarray(table.transpose(2, 0, 1))))
-    return lambda *inputs: attend(*inputs, None, 0, span)[0]
+    return lambda *inputs: attend(*inputs, None, span)[0]
 
 
 def attention_inputs(length, dtype):

@@ -14,6 +14,7 @@ import pytest
 
 import jaxrl_llm as jrl
 from jaxrl_llm.kernels import TokenIds
+from jaxrl_llm.rollout.cache import empty_cache
 from jaxrl_llm.train import Learner
 from jaxrl_llm.train.update import update
 from tests import tiny
@@ -32,6 +33,7 @@ MODELS = {
 CASES = [
     ("gemma", tiny.SMALL_BLOCKS, dict(), "keep_products"),
     ("gemma", tiny.TPU, dict(devices=4, tensor=2, sampling_tensor=4), "keep_attention"),
+    ("gemma", tiny.GPU, dict(devices=2, sampling_tensor=1), "auto"),
     ("experts", tiny.SMALL_BLOCKS, dict(devices=4, expert=2, tensor=2), "none"),
     ("experts", tiny.TPU, dict(devices=4, expert=2, sampling_tensor=1), "full"),
 ]
@@ -97,8 +99,8 @@ def test_the_sampler_gets_its_own_layout_and_repeats_key_heads_to_fill_it(model_
         return weights["model"]["layers"][0]["mlp"]["up_proj"]["weight"].addressable_shards[0].data.shape
 
     assert (piece(params), piece(jax.jit(sampler.cast)(params))) == ((48, 8), (12, 32))
-    keys = jax.jit(lambda: jrl.rollout.Cache.empty(sampler, 2, 8))().layers[0].keys
-    assert (keys.shape[3], keys.addressable_shards[0].data.shape[3]) == (4, 1)
+    keys = jax.jit(lambda: empty_cache(sampler, [2]))()[0].segments[0].keys
+    assert (keys.shape[1], keys.addressable_shards[0].data.shape[1]) == (4, 1)
 
 
 def test_each_rematerialisation_policy_keeps_less_than_the_one_before(plain):

@@ -103,7 +103,7 @@ from jaxrl_llm import kernels, parallel, types
 layout = parallel.Layout(parallel.make_mesh(devices=Slice.named("v5e-1").devices()))
 def total(query, key, value, ids):
     attend = kernels.Kernels(layout, kernels.backend_for(layout.mesh)).packed_attention(kernels.TokenIds(*ids))
-    return attend(query, key, value, None, 0, types.Span(softcap=50.0))[0].astype(float).sum()
+    return attend(query, key, value, None, types.Span(softcap=50.0))[0].astype(float).sum()
 for length in (8192, 32768):
     shapes = [((1, length, 8, 4, 128), "bfloat16"), *[((1, length, 8, 128), "bfloat16")] * 2, ((3, 1, length), "int32")]
     inputs = [jax.ShapeDtypeStruct(*shape, sharding=layout.sharding()) for shape in shapes]

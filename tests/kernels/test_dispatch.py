@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from jaxrl_llm import kernels, parallel
+from jaxrl_llm.kernels.hopper_product import hopper_product
 from jaxrl_llm.types import Span
 from tests import tiny
 
@@ -230,6 +231,24 @@ def test_hopper_experts_ignore_rows_that_the_kernel_leaves_unwritten(length, mon
     monkeypatch.setattr(transposed_ragged_dot_mgpu, "transposed_ragged_dot", transposed_ragged_dot)
     inputs = expert_inputs(length, jnp.bfloat16, width=128, inner=64)
     check_experts(over_four_devices(BACKENDS["h100"]), choose(length, [1, 2, 3]), inputs, "grouped_product")
+
+
+@pytest.mark.skipif(PLATFORM != "cpu" or jax.__version_info__ < (0, 11), reason="needs a CPU and JAX 0.11")
+def test_hopper_kernels_take_empty_groups_and_spare_rows_in_the_interpreter():
+    from jax._src.pallas.mosaic_gpu.interpret.params import force_gpu_interpret_mode
+
+    sizes = np.array([0, 64, 0, 75, 0, 61])
+    shapes = (200, 128), (5, 64, 128), (200, 64)
+    *inputs, probe = (jnp.asarray(RNG.normal(size=shape), jnp.bfloat16) for shape in shapes)
+
+    def dense(x, weights):
+        is_own = np.repeat(np.arange(6), sizes)[:, None] == np.arange(5)
+        return jnp.einsum("neo,ne->no", jnp.einsum("ni,eoi->neo", x, weights), is_own.astype(x.dtype))
+
+    with force_gpu_interpret_mode():
+        output, pull_back = jax.vjp(lambda *inputs: hopper_product(*inputs, jnp.asarray(sizes)), *inputs)
+        found = [np.asarray(x, np.float32) for x in (output, *pull_back(probe))]
+    assert_close(found, value_and_gradients(dense, inputs, probe), jnp.bfloat16)
 
 
 @pytest.mark.parametrize(

@@ -4,9 +4,11 @@ VENV ?= .venv
 PARITY_VENV ?= .venv-parity
 # So does libtpu, which no other test may load.
 TPU_VENV ?= .venv-tpu
+# And JAX's CUDA plugin.
+GPU_VENV ?= .venv-gpu
 BIN := $(VENV)/bin
 
-.PHONY: install quickstart test lint parity tpu-compile soak bench bench-vision
+.PHONY: install quickstart test lint parity gpu-compile tpu-compile soak bench bench-vision
 
 install: $(VENV)/.installed
 
@@ -23,6 +25,15 @@ $(PARITY_VENV)/.installed: pyproject.toml setup.py tests/parity/requirements.txt
 $(TPU_VENV)/.installed: pyproject.toml setup.py
 	$(PYTHON) -m venv $(TPU_VENV)
 	$(TPU_VENV)/bin/python -m pip install --quiet $(PIP_FLAGS) --editable '.[tpu]' pytest
+	touch $@
+
+# The plugin must have jaxlib's version. Of NVIDIA's libraries the compiler needs only a few.
+$(GPU_VENV)/.installed: pyproject.toml setup.py tests/gpu/requirements.txt
+	$(PYTHON) -m venv $(GPU_VENV)
+	$(GPU_VENV)/bin/python -m pip install --quiet $(PIP_FLAGS) --editable . pytest
+	version=$$($(GPU_VENV)/bin/python -c 'import jaxlib; print(jaxlib.__version__)') && \
+	  $(GPU_VENV)/bin/python -m pip install --quiet $(PIP_FLAGS) --no-deps --requirement tests/gpu/requirements.txt \
+	  jax-cuda13-plugin==$$version jax-cuda13-pjrt==$$version
 	touch $@
 
 quickstart: install
@@ -44,11 +55,15 @@ TESTS ?= tests
 # ALL=1 trains every method for two steps, and not one of each kind.
 test: lint
 	XLA_FLAGS='$(strip $(foreach flag,$(QUICK_XLA),$(call known_to_xla,--xla_$(flag))))' \
-	  $(BIN)/pytest --numprocesses 2 --dist loadfile --ignore tests/parity --ignore tests/tpu --ignore tests/soak $(TESTS)
+	  $(BIN)/pytest --numprocesses 2 --dist loadfile --ignore tests/parity --ignore tests/gpu --ignore tests/tpu --ignore tests/soak $(TESTS)
 
 # The endpoint's tests are skipped unless llama.cpp's llama-server is on the PATH.
 parity: $(PARITY_VENV)/.installed
 	$(PARITY_VENV)/bin/pytest tests/parity
+
+# Needs no GPU. ALL=1 adds longer responses, and the 8B and 30B models.
+gpu-compile: $(GPU_VENV)/.installed
+	$(GPU_VENV)/bin/pytest -rP tests/gpu
 
 # ALL=1 adds the 8B, 30B and 70B configs, several slices, and a sampler on hosts of its own.
 tpu-compile: $(TPU_VENV)/.installed

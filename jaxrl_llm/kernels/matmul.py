@@ -16,7 +16,7 @@ def contract(subscripts: str, a: Array, b: Array) -> Array:
 
 
 def project(x: Float[Array, "... I"], weight: Float[Array, "O I"], narrow: bool = False) -> Float[Array, "... O"]:
-    """`x @ weight.T`, multiplied in the weight's type. The result is float32, or if `narrow` is rounded to that type."""
+    """`x @ weight.T`, multiplied in the weight's type. The result is float32, or if `narrow` has that type too."""
     rows = x.astype(jnp.float32).reshape(-1, x.shape[-1])
     return _project(narrow, rows, weight).reshape(*x.shape[:-1], -1)
 

@@ -7,27 +7,12 @@ from dataclasses import replace
 import jax
 import jax.numpy as jnp
 import pytest
-from jax.experimental import topologies
 
 from jaxrl_llm import kernels, parallel
 from jaxrl_llm.models.decoder import REMAT_POLICIES
+from jaxrl_llm.plan.slices import Slice
 from jaxrl_llm.types import Span
 
-H100 = """
-gpu_device_info {
-  threads_per_block_limit: 1024 threads_per_warp: 32
-  shared_memory_per_block: 49152 shared_memory_per_block_optin: 232448 shared_memory_per_core: 233472
-  threads_per_core_limit: 2048 core_count: 132 fpus_per_core: 128
-  block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
-  memory_bandwidth: 3352320000000 l2_cache_size: 52428800 clock_rate_ghz: 1.98 device_memory_size: 84942979072
-  registers_per_core_limit: 65536 registers_per_block_limit: 65536
-  cuda_compute_capability { major: 9 feature_extension: ACCELERATED_FEATURES }
-}
-platform_name: "CUDA"
-dnn_version_info { major: 9 minor: 24 }
-runtime_version { major: 13 }
-device_description_str: "NVIDIA H100 80GB HBM3"
-"""
 GIB = 2**30
 
 has_plugin = any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13))
@@ -35,9 +20,9 @@ pytestmark = pytest.mark.skipif(not has_plugin, reason="needs JAX's CUDA plugin"
 
 
 def h100_kernels(count=1, **mesh_axes):
-    devices = topologies.get_topology_desc(platform="cuda", target_config=H100, topology=f"1x1x{count}").devices
+    devices = Slice.named(f"h100-{count}").devices()
     mesh = parallel.make_mesh(devices=devices, **mesh_axes)
-    return kernels.Kernels(parallel.Layout(mesh), kernels.backend_for(mesh))
+    return kernels.Kernels(parallel.Layout(mesh), kernels.backend_for(devices))
 
 
 def array(on, shape, dtype=jnp.bfloat16):

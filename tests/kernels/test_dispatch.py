@@ -30,7 +30,7 @@ BACKENDS = {
     "v5e": kernels.TPU,
 }
 if PLATFORM == "gpu":
-    BACKENDS["gpu"] = replace(kernels.backend_for(parallel.make_mesh(devices=jax.devices()[:1])), attention=128)
+    BACKENDS["gpu"] = replace(kernels.backend_for(jax.devices()[:1]), attention=128)
 
 
 def kernels_of(name):
@@ -125,27 +125,81 @@ def test_cudnn_attention_lowers_without_a_gpu_even_under_vmap():
     assert "fmhaScaleBiasSoftmaxBackward" in text
 
 
-@pytest.mark.parametrize("name", ["xla", "tpu"])
-@pytest.mark.parametrize("span", [Span(), Span(5, 2.0)])
-def test_cached_attention_merges_two_caches_and_reads_no_unfilled_block(name, span):
-    query = jnp.asarray(RNG.normal(size=(3, 2, 2, 4)))
-    keys, values = (jnp.asarray(RNG.normal(size=(2, 4, 3, 2, 8, 4))) for _ in range(2))  # Two layers of 4 x 8 keys.
-    lengths = np.array([[11, 0, 16], [2, 0, 20]])
-    poisoned = values.at[:, 3].set(jnp.nan)
-    if name == "tpu":  # Each row stops at its own end.
-        poisoned = poisoned.at[1, 1:, 0].set(jnp.nan)
-    attend = functools.partial(kernels_of(name).attend_to_cache, query, kernels.LayerCache(keys, poisoned))
-    first = attend(0, span, lengths.sum(axis=0)[:, None] - 1, lengths[0, :, None])
-    found = attend(1, span, lengths[1, :, None] - 1, lengths[1, :, None], first).output()
-    for row, head in np.ndindex(3, 2):
-        key, value = (
-            np.concatenate([x[depth, :, row, head].reshape(32, 4)[: lengths[depth, row]] for depth in range(2)])[
-                -(span.window or 64) :
-            ]
-            for x in (keys, values)
-        )
-        expected = jax.nn.softmax(cap(query[row, head] @ key.T, span)) @ value if len(key) else 0
-        np.testing.assert_allclose(found[row, head], expected, atol=1e-5)
+@pytest.mark.parametrize("span", [Span(), Span(None, 3.0)])
+def test_splash_attention_lowers_without_a_tpu(span):
+    attend = attention_of("v5e", TABLE, span)
+    gradient = jax.grad(lambda *inputs: attend(*inputs).sum(), range(3))
+    text = lowered_for("tpu", gradient, *attention_inputs(512, jnp.bfloat16)[:3])
+    assert all(f"splash_mha_{part}" in text for part in ("fwd", "dkv"))
+
+
+PAGE = 128
+PROMPT_PAGES = np.array([[13, 11], [12, kernels.NO_PAGE]])
+PROMPT_LENGTHS = np.array([150, 16])
+OWN_PAGES = np.array([[4, 0, 7], [2, 3, 8], [5, 1, 9]])  # The last of each row is not yet filled.
+PROMPT_OF_ROW = [0, 1, 0]
+
+
+def cached_attention_of(name, at, span, reach):
+    """Three rows, of which the first and the last share a prompt."""
+    on = kernels_of(name)
+    on = replace(on, backend=replace(on.backend, page=PAGE, prefill=PAGE))
+    prefixes = kernels.Prefixes(PROMPT_PAGES, PROMPT_LENGTHS, np.array([0, 2, 1]), np.array([[0, 2], [1, 1]]))
+    attend = on.cached_attention(jax.tree.map(jnp.asarray, kernels.Addresses(OWN_PAGES, at, prefixes)), reach)
+
+    def attention(query, key, value, keys, values):
+        ends = [6, 10] if on.backend.reads_whole_segments else []
+        segments = tuple(map(kernels.Segment, jnp.split(keys, ends), jnp.split(values, ends)))
+        output, cache = attend(query, key, value, kernels.LayerCache(segments), span)
+        return output, jnp.concatenate([segment.keys for segment in cache.segments])
+
+    return attention
+
+
+def cached_inputs(length, dtype):
+    """The query, key and value of the new tokens, and the keys and values of a pool of 14 pages."""
+    shapes = (3, length, 2, 2, 128), *[(3, length, 2, 128)] * 2, *[(14, 2, PAGE, 128)] * 2
+    return [jnp.asarray(RNG.normal(size=shape) / 3, dtype) for shape in shapes]
+
+
+@pytest.mark.parametrize("name", ["xla", "tpu", "gpu"])
+@pytest.mark.parametrize(
+    ("length", "span", "reach"),
+    [(1, Span(), kernels.Reach(1, 1)), (3, Span(140, 2.0), kernels.Reach(1, 1)), (PAGE, Span(140), None)],
+    ids=["decoding", "several tokens at once", "prefill"],
+)
+def test_cached_attention_sees_a_shared_prompt_and_its_own_pages_and_no_others(name, length, span, reach):
+    dtype = jnp.bfloat16 if name == PLATFORM else jnp.float32
+    cached = np.array([0, 0, PAGE] if length == PAGE else [PAGE - 1, 0, 200])
+    at = cached[:, None] + np.arange(length)
+    at[1, 2:] = -1
+    *inputs, pool_values = cached_inputs(length, dtype)
+    found, stored = jax.jit(cached_attention_of(name, at, span, reach))(*inputs, pool_values.at[6:10].set(jnp.nan))
+    query, key, value, pool_keys, pool_values = (np.asarray(x, np.float32) for x in (*inputs, pool_values))
+
+    def tokens_in(pool, pages, count):
+        return pool[pages[: -(-count // PAGE)]].swapaxes(1, 2).reshape(-1, 2, 128)[:count]
+
+    for row, prompt in enumerate(PROMPT_OF_ROW):
+        count = (at[row] >= 0).sum()
+
+        def sequence(pool, new, row=row, prompt=prompt, count=count):
+            shared = tokens_in(pool, PROMPT_PAGES[prompt], PROMPT_LENGTHS[prompt])
+            return np.concatenate([shared, tokens_in(pool, OWN_PAGES[row], cached[row]), new[row, :count]])
+
+        keys, values = sequence(pool_keys, key), sequence(pool_values, value)
+        distance = np.arange(len(keys))[-count:, None] - np.arange(len(keys))
+        scores = cap(np.einsum("mkqh,nkh->kqmn", query[row, :count], keys), span)
+        weights = jax.nn.softmax(scores, where=(distance >= 0) & (distance < (span.window or len(keys))))
+        assert_close([np.float32(found[row, :count])], [np.einsum("kqmn,nkh->mkqh", weights, values)], dtype)
+        own = tokens_in(np.float32(stored), OWN_PAGES[row], cached[row] + count)
+        np.testing.assert_array_equal(own, keys[PROMPT_LENGTHS[prompt] :])
+
+
+@pytest.mark.parametrize("length", [1, 4])
+def test_cached_attention_lowers_without_a_tpu(length):
+    attention = cached_attention_of("v5e", np.tile(np.arange(length), (3, 1)), Span(), kernels.Reach(1, 1))
+    assert lowered_for("tpu", attention, *cached_inputs(length, jnp.bfloat16)).count("tpu_custom_call") >= 2
 
 
 def dense_experts(chosen, *inputs):

@@ -1,6 +1,8 @@
 """What `plan` works out without the TPU compiler. tests/tpu has the rest."""
 
 import json
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +13,7 @@ from jaxrl_llm.cli.plans import describe_ranking
 from jaxrl_llm.launch.config import load_config, named_configs
 from jaxrl_llm.launch.planning import rank
 from jaxrl_llm.models.decoder import Decoder
-from jaxrl_llm.plan import shapes
-from jaxrl_llm.plan.costs import collective_bytes
+from jaxrl_llm.plan import hlo, shapes
 from jaxrl_llm.plan.slices import Slice
 from tests import tiny
 
@@ -35,6 +36,17 @@ def test_a_shipped_config_has_its_models_shape_and_names_its_slice(name):
     assert sum(jax.ShapeDtypeStruct(weight.shape, "float32").size for weight in weights) == POD_CONFIGS[name]
 
 
+@pytest.mark.parametrize("name", POD_CONFIGS)
+def test_a_shipped_config_sizes_itself_to_fit_by_count_and_lowers_for_a_tpu(name):
+    config, defaults = load_config(name), load_config("grpo")
+    assert (config.speed, config.mesh.sampling_tensor) == (defaults.speed, defaults.mesh.sampling_tensor)
+    found = json.loads(subprocess.check_output([sys.executable, "-m", "tests.plan.pods", name]))
+    assert found["fits"]
+    assert found["mesh"]["sampling_tensor"] > 0, "FSDP would gather the weights for each token"
+    assert found["speed"]["slots"] == config.prompts_per_step * config.group_size
+    assert min(found["kernel_calls"].values()) > 0
+
+
 @pytest.mark.parametrize(
     ("name", "shape"),
     [("v5e-8", (2, 4)), ("v5litepod-16", (4, 4)), ("v4-8", (2, 2, 1)), ("v5p-64", (2, 4, 4)), ("v5p-256", (4, 4, 8))],
@@ -43,7 +55,7 @@ def test_a_slice_has_the_shape_that_google_gives_it(name, shape):
     assert Slice.named(name).shape == shape
 
 
-@pytest.mark.parametrize("name", ["v5e", "h100-8", "v5e-12", "v5p-4", "v6e-512"])
+@pytest.mark.parametrize("name", ["v5e", "b200-8", "h100-3", "v5e-12", "v5p-4", "v6e-512"])
 def test_a_slice_that_does_not_exist_is_refused(name):
     with pytest.raises(UserError, match=name):
         Slice.named(name)
@@ -64,7 +76,7 @@ def test_collectives_count_once_for_each_turn_of_the_loops_round_them():
             return jax.lax.fori_loop(0, turns, layers, x)
 
     text = jax.jit(program).lower(jnp.ones((4, 10), device=layout.sharding((4,), ("rows",))), 2).compile().as_text()
-    assert collective_bytes(text, {"tokens": 7}) == 7 * 3 * 2 * 40
+    assert sum(x.times * x.collective_bytes for x in hlo.Module(text).kernels({"tokens": 7})) == 7 * 3 * 2 * 40
 
 
 @pytest.fixture

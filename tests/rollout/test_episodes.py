@@ -16,7 +16,7 @@ import pytest
 import jaxrl_llm as jrl
 from jaxrl_llm import Stop, UserError
 from jaxrl_llm.rollout import ArrayEnvironment, ArrayFeedback, Environment, Episodes, Feedback, Player
-from jaxrl_llm.types import TURN_REWARDS
+from jaxrl_llm.types import EVICTIONS, TURN_REWARDS
 from tests import tiny
 
 KEY, ZERO = jax.random.key(0), tiny.VOCABULARY.index("0")
@@ -68,12 +68,12 @@ def assert_agrees_with_the_plain_model(model, rollout):
 
 def test_an_environment_in_jax_gives_the_episodes_of_its_host_twin(model):
     on_host, _ = play(model, Counter(), max_turns=3)
+    model, sampling = (replace(model[0], backend=tiny.SMALL_BLOCKS), model[1]), replace(SAMPLING, cache_tokens=120)
     sample = jax.jit(
-        lambda: jrl.rollout.sample(
-            *model, on_host.prompts, KEY, replace(SAMPLING, slots=5), episodes=Episodes(ArrayCounter(), 3)
-        )
+        lambda: jrl.rollout.sample(*model, on_host.prompts, KEY, sampling, episodes=Episodes(ArrayCounter(), 3))
     )
     in_jax = jax.device_get(sample())
+    assert in_jax.extras[EVICTIONS].any()
     assert set(on_host.stop.ravel()) == {Stop.ABSENT, Stop.FINISHED, Stop.TOKEN_LIMIT, Stop.TURN_LIMIT}
     for name in ("tokens", "length", "written", "turn", "stop"):
         np.testing.assert_array_equal(getattr(in_jax, name), getattr(on_host, name), name)
@@ -99,6 +99,18 @@ def test_law_3_the_tools_timing_changes_no_bit(model):
     sampling = replace(SAMPLING, slots=5)
     slow = Counter(["a"], lambda: time.sleep(random.choice([0, 0.03])))
     chex.assert_trees_all_equal(play(model, slow, sampling)[0], play(model, Counter(["a"]), sampling)[0])
+
+
+@pytest.mark.parametrize("backend", [tiny.SMALL_BLOCKS, tiny.GPU], ids=["cpu", "gpu"])
+def test_a_pool_that_runs_out_changes_no_token_and_the_tools_timing_no_bit(model, backend):
+    small, sampling = (replace(model[0], backend=backend), model[1]), replace(SAMPLING, cache_tokens=160)
+    ample, unhindered = play(model, Counter(["a"]))
+    rollout, player = play(small, Counter(["a"]), sampling)
+    assert player.prefilled > unhindered.prefilled, "some episodes must be prefilled again"
+    np.testing.assert_array_equal(rollout.tokens, ample.tokens)
+    assert_agrees_with_the_plain_model(model, rollout)
+    slow = Counter(["a"], lambda: time.sleep(random.choice([0, 0.03])))
+    chex.assert_trees_all_equal(play(small, slow, sampling)[0], rollout)
 
 
 @pytest.mark.parametrize("kind", ["mesh", "windows_and_tpu_kernels"])

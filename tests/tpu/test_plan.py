@@ -68,6 +68,7 @@ def test_activations_that_the_compiler_refuses_are_named(tmp_path):
         model__name=folder,
         mesh__fsdp=1,
         speed__microbatch_tokens=32768,
+        speed__remat="none",
         speed__narrowings=0,
     )
     assert (found["fits"], found["largest"][0]["name"]) == (False, "activations")
@@ -100,9 +101,10 @@ from jaxrl_llm.plan.slices import Slice
 os.environ.update(Slice.named("v5e-1").variables())
 import jax, jax.numpy as jnp
 from jaxrl_llm import kernels, parallel, types
-layout = parallel.Layout(parallel.make_mesh(devices=Slice.named("v5e-1").devices()))
+devices = Slice.named("v5e-1").devices()
+layout = parallel.Layout(parallel.make_mesh(devices=devices))
 def total(query, key, value, ids):
-    attend = kernels.Kernels(layout, kernels.backend_for(layout.mesh)).packed_attention(kernels.TokenIds(*ids))
+    attend = kernels.Kernels(layout, kernels.backend_for(devices)).packed_attention(kernels.TokenIds(*ids))
     return attend(query, key, value, None, types.Span(softcap=50.0))[0].astype(float).sum()
 for length in (8192, 32768):
     shapes = [((1, length, 8, 4, 128), "bfloat16"), *[((1, length, 8, 128), "bfloat16")] * 2, ((3, 1, length), "int32")]

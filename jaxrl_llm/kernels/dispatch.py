@@ -18,7 +18,7 @@ from jaxrl_llm.kernels.cached_attention import Addresses, Reach, cached_attentio
 from jaxrl_llm.kernels.masks import TokenIds, can_see, needed_blocks
 from jaxrl_llm.kernels.packed_attention import packed_attention
 from jaxrl_llm.kernels.pages import LayerCache
-from jaxrl_llm.parallel import Layout
+from jaxrl_llm.parallel.layout import Axes, Layout
 from jaxrl_llm.types import Attend, Span
 
 CACHE_AXES = ("rows", "heads")
@@ -67,7 +67,8 @@ class Kernels:
         def attend(query: Array, key: Array, value: Array, cache: LayerCache, span: Span) -> tuple[Array, LayerCache]:
             kernel = functools.partial(cached_attention, span=span, backend=self.backend, reach=reach)
             inputs = [*((x, _BY_TOKEN) for x in (query, key, value)), (cache, CACHE_AXES), (addresses, _ROWS)]
-            return self.layout.per_shard(kernel, inputs, [_BY_TOKEN, CACHE_AXES])
+            outputs: list[Axes] = [_BY_TOKEN, CACHE_AXES]
+            return self.layout.per_shard(kernel, inputs, outputs)
 
         return attend
 

@@ -73,7 +73,8 @@ class Engine:
 
     @functools.cached_property
     def sizes(self) -> Sizes:
-        return Sizes.of(self.policy, self.sampling, *self.prompts.tokens.shape)
+        prompts, prompt_tokens = self.prompts.tokens.shape
+        return Sizes.of(self.policy, self.sampling, prompts, prompt_tokens)
 
     @property
     def queues(self) -> Int[Array, "D F G"]:
@@ -88,7 +89,7 @@ class Engine:
         return state.record, state.usage
 
     def start(self) -> _State:
-        sizes, limit = self.sizes, self.sampling.max_new_tokens
+        sizes, episodes, limit = self.sizes, self.episodes, self.sampling.max_new_tokens
         counts, numbers = jnp.zeros(len(self.limits), jnp.int32), jnp.zeros((len(self.limits), limit), jnp.float32)
         record = Record(
             tokens=numbers.astype(jnp.int32),
@@ -98,7 +99,7 @@ class Engine:
             evictions=counts if sizes.can_run_out else None,
             cutoffs=numbers if self.sampling.replay_cutoff else None,
             routes=numbers if self.policy.network.has_experts else None,
-            course=self.episodes and Course.begin(self.episodes, self.prompts, self.sampling.group_size, limit),
+            course=Course.begin(episodes, self.prompts, self.sampling.group_size, limit) if episodes else None,
         )
         usage = Usage(jnp.zeros(sizes.shards, jnp.int32), jnp.zeros(sizes.shards, jnp.float32))
         return _State(paged.empty_cache(self.policy, sizes.segments), record, Schedule.empty(sizes), usage)

@@ -66,7 +66,8 @@ def reschedule(sizes: Sizes, before: Schedule, progress: Progress) -> tuple[Sche
     bounds = jnp.asarray([(x.slots, x.pages, x.prompt_pages) for x in sizes.widths])
     holds = (jnp.stack([slots, own_pages, prompt_pages]) <= bounds).all(axis=1)
     width = jnp.max(jnp.arange(len(bounds)), where=holds, initial=0)
-    table = jax.vmap(functools.partial(_grant, sizes, *bounds[width, 1:]))(before.table, wanted)
+    _, lowest, highest = bounds[width]
+    table = jax.vmap(functools.partial(_grant, sizes, lowest, highest))(before.table, wanted)
 
     known = jnp.concatenate([progress.prompt_length, progress.length.reshape(sizes.shards, -1)], axis=1)
     is_new = (table != before.table) & (table != NO_PAGE)

@@ -75,7 +75,8 @@ class Sizes(NamedTuple):
 
         halved = [slots >> n for n in range(1, sampling.narrowings + 1)]
         narrower = [Width(count, pages, pages) for count in halved if count >= backend.fewest_slots]
-        segments, widths = (pages,), (Width(slots, pages, pages), *narrower)
+        segments: tuple[int, ...] = (pages,)
+        widths = (Width(slots, pages, pages), *narrower)
         if backend.reads_whole_segments:
             segments, widths = _segmented(slots, pages, top, for_responses, sampling.narrowings, backend.fewest_slots)
         blocks, can_run_out = max(prompt_blocks, response_blocks), pages < for_prompts + for_responses

@@ -147,7 +147,7 @@ class Programs:
         else:
             rollout, values = _unplaced(self.trace_sampler(state, prompts).out_info)
             if step.reward:
-                values = dict.fromkeys(step.reward.names, jax.ShapeDtypeStruct(rollout.length.shape, "float32"))
+                values = dict.fromkeys(step.reward.names, np.zeros(rollout.length.shape, np.float32))
         pool = _unplaced(self._pool.eval_shape(rollout, values, None))
         for outpost in filter(lambda x: x.reads, step.outposts.values()):
             found = jax.eval_shape(outpost.read_from, outpost.policy.abstract_params, {}, pool)

@@ -83,7 +83,7 @@ def test_the_scheduler_shares_no_page_and_always_moves(model, backend, cache_tok
             schedule, _ = jax.device_get(reschedule(schedule, scheduler.Progress(prompt, length, limit)))
             assert 0 < schedule.running.sum() <= sizes.widths[schedule.width].slots
             held = schedule.table[schedule.table != kernels.NO_PAGE]
-            assert len(set(held)) == len(held) and 0 <= held.min() and held.max() < sizes.pages
+            assert len(set(held)) == len(held) and held.min() >= 0 and held.max() < sizes.pages
             length = np.minimum(length + sizes.stride * schedule.running, limit)
             tokens = np.concatenate([prompt * schedule.running.any(axis=2), (length * schedule.running)[0]], axis=None)
             np.testing.assert_array_equal((schedule.table[0] != kernels.NO_PAGE).sum(axis=1), -(-tokens // sizes.page))

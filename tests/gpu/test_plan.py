@@ -1,0 +1,55 @@
+"""`jaxrl-llm plan` with the real GPU compiler, on default settings, for 64 prompts of 512 tokens x 8.
+
+`make gpu-compile` runs these; ALL=1 adds the slowest.
+"""
+
+import os
+
+import pytest
+
+from tests.gpu.test_kernels import pytestmark  # noqa: F401
+from tests.tpu.test_plan import only_config, plan
+
+large = pytest.mark.skipif(not os.environ.get("ALL"), reason="run `make gpu-compile ALL=1`")
+
+
+def plan_at_full_size(model, topology, new_tokens, **changes):
+    sizes = dict(prompts_per_step=64, group_size=8, data__max_prompt_tokens=512, max_new_tokens=new_tokens)
+    found = plan("grpo", f"--topology={topology}", model__name=model, **sizes, **changes)
+    assert found["fits"] and found["compiled"]
+    return found
+
+
+@pytest.mark.parametrize(
+    ("new_tokens", "most_seconds"),
+    [(2048, 72), pytest.param(4096, 285, marks=large), pytest.param(8192, 1125, marks=large)],
+)
+def test_qwen3_1_7b_on_one_h100(new_tokens, most_seconds):
+    found = plan_at_full_size("Qwen/Qwen3-1.7B", "h100-1", new_tokens)
+    memory, estimate = found["memory"], found["estimate"]
+    free = found["capacity_bytes"] - sum(memory["always"].values())
+    assert memory["sampling"]["KV cache"] >= 0.7 * free
+    assert found["sampler"]["host_loops"] == 0
+    assert most_seconds / 1.5 <= estimate["sample_s"] <= most_seconds, "no engine beats the ideal one"
+    assert 1 <= estimate["update_flops"] / estimate["needed_update_flops"] <= 1.3
+
+
+@large
+@pytest.mark.parametrize(("topology", "changes"), [("h100-1", dict(lora__rank=32)), ("h100-8", dict(kl_coef=0.01))])
+def test_qwen3_8b_gathers_no_weights_in_a_token(topology, changes):
+    found = plan_at_full_size("Qwen/Qwen3-8B", topology, 8192, **changes)
+    smallest_matrix_bytes = 2 * 4096 * 1024
+    assert found["sampler"]["largest_collective_bytes"] < smallest_matrix_bytes
+    assert found["sampler"]["host_loops"] == 0
+
+
+@large
+def test_qwen3_30b_a3b_on_eight_h100s():
+    estimate = plan_at_full_size("Qwen/Qwen3-30B-A3B", "h100-8", 4096)["estimate"]
+    assert 1 <= estimate["expert_flops"] / estimate["needed_expert_flops"] <= 2
+
+
+def test_a_model_too_large_for_the_card_is_told_so_without_compiling():
+    found = plan("grpo", "--topology=a100-1", model__name="Qwen/Qwen3-8B")
+    assert (found["fits"], found["compiled"], found["largest"][0]["name"]) == (False, False, "optimiser state")
+    assert "lora.rank" in found["advice"]

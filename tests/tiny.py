@@ -15,6 +15,7 @@ import tokenizers
 
 import jaxrl_llm as jrl
 from jaxrl_llm import kernels, losses
+from jaxrl_llm.launch import parts
 from jaxrl_llm.types import Chunk
 
 SPECIAL = ["<unk>", "<s>", "</s>", "<end>"]
@@ -107,6 +108,12 @@ def write_sentencepiece(folder):
 
 def load(folder, dtype="float32", devices=1, **mesh):
     return jrl.models.load(folder, dtype, jrl.parallel.make_mesh(**mesh, devices=jax.devices()[:devices]))
+
+
+def train_on_one_device(monkeypatch):
+    """Gives the trainer of a run one device, however many the other places leave. That compiles faster."""
+    device_shares = parts.device_shares
+    monkeypatch.setattr(parts, "device_shares", lambda *given: (jax.devices()[:1], device_shares(*given)[1]))
 
 
 def prompts(lengths, width=None, seed=0):

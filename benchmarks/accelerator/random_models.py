@@ -29,7 +29,7 @@ def random_params(policy: Policy) -> Params:
         jax.random.normal(key, x.shape) / x.shape[-1] ** 0.5 if x.ndim > 1 else jnp.ones(x.shape)
         for key, x in zip(keys, shapes, strict=True)
     ]
-    return jax.device_put(tree.unflatten(drawn), tree.unflatten([x.sharding for x in shapes]))
+    return jax.tree.unflatten(tree, jax.device_put(drawn, [x.sharding for x in shapes]))
 
 
 def prompts_of(tokens: np.ndarray, lengths: np.ndarray | int) -> jrl.Prompts:

@@ -44,6 +44,8 @@ class Reach(NamedTuple):
 
     own: int
     prompts: int
+    longest: int = 0
+    """The most tokens that a row can have of its own, if that is known."""
 
 
 class Visible(NamedTuple):
@@ -80,13 +82,17 @@ def cached_attention(
     block, offset = jnp.divmod(jnp.maximum(at, 0), cache.page_size)
     page = jnp.where(at < 0, NO_PAGE, jnp.take_along_axis(table, block, axis=1, mode="clip"))
     cache = cache.write(key, value, page, offset, reach and reach.own)
-    is_fused = reach is None and length == backend.prefill and cudnn.supports(query, span.softcap, backend)
+    # cuDNN takes one mask for a prompt's keys, so rows that read a prompt together cannot use it.
+    is_prefill = reach is None and length == backend.prefill and (prefixes is None or prefixes.readers.shape[1] == 1)
+    is_fused = is_prefill and cudnn.supports(query, span.softcap, backend)
     query = query.transpose(0, 2, 3, 1, 4).reshape(rows, heads, repeats * length, width)
     at = jnp.tile(at, (1, repeats))
 
-    def read(query: Array, table: Array, at: Array, end: Array, start: Partial, segments: slice | None) -> Partial:
+    def read(
+        query: Array, table: Array, at: Array, end: Array, start: Partial, segments: slice | None, longest: int = 0
+    ) -> Partial:
         first = None if span.window is None else at - span.window + 1
-        reader = _reader(backend, query.shape[2], segments, is_fused)
+        reader = _reader(backend, query.shape[2], segments, is_fused, longest)
         return reader(query, cache, Visible(table, first, end), start, span.softcap)
 
     partial = Partial.empty(query)
@@ -108,11 +114,11 @@ def cached_attention(
             return x.reshape(count * size, *x.shape[2:]).at[prefixes.seat].get(mode="clip")
 
         partial = jax.tree.map(to_rows, shared)
-    output = read(query, table, at, at + 1, partial, reach and slice(reach.own)).output()
+    output = read(query, table, at, at + 1, partial, reach and slice(reach.own), reach.longest if reach else 0).output()
     return output.reshape(rows, heads, repeats, length, width).transpose(0, 3, 1, 2, 4), cache
 
 
-def _reader(backend: Backend, queries: int, segments: slice | None, is_fused: bool) -> Reader:
+def _reader(backend: Backend, queries: int, segments: slice | None, is_fused: bool, longest: int) -> Reader:
     if is_fused:
         return functools.partial(
             read_rows, pages=backend.prefill // backend.page, fused=cudnn.FusedPair(backend.interpret)
@@ -124,7 +130,7 @@ def _reader(backend: Backend, queries: int, segments: slice | None, is_fused: bo
 
         if queries <= ragged.MOST_QUERIES:
             return functools.partial(ragged.ragged_attention, interpret=backend.interpret)
-    return read_rows
+    return functools.partial(read_rows, longest=longest)
 
 
 def read_rows(
@@ -135,21 +141,26 @@ def read_rows(
     softcap: float | None,
     pages: int = 1,
     fused: cudnn.FusedPair | None = None,
+    longest: int = 0,
 ) -> Partial:
     """The reference `Reader`: a loop that copies so many `pages` of every row at a time, up to the longest row's last.
 
-    With `fused`, each head must have as many queries as those pages have keys.
+    With `fused`, each head must have as many queries as those pages have keys. If no row can have more than
+    `longest` tokens, a page is not read past those.
     """
     table, first, end = visible
     (rows, heads, _, width), size = query.shape, pages * cache.page_size
     table = jnp.pad(table, ((0, 0), (0, -table.shape[1] % pages)), constant_values=NO_PAGE).reshape(rows, -1, pages)
 
+    used = min(size, longest or size)
+
     def joined(x: Array) -> Array:
-        return x.reshape(rows, pages, heads, -1, width).swapaxes(1, 2).reshape(rows, heads, size, width)
+        x = x.reshape(rows, pages, heads, -1, width).swapaxes(1, 2)
+        return x.reshape(rows, heads, size, width)[:, :, :used]
 
     def read(block: Array | int, partial: Partial) -> Partial:
         keys, values = map(joined, cache.read(table[:, block].reshape(-1)))
-        place = block * size + jnp.arange(size)
+        place = block * size + jnp.arange(used)
         mask = place < end[..., None]
         if first is not None:
             mask &= place >= first[..., None]

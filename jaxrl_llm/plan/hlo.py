@@ -6,6 +6,7 @@ the caller says how many turns each such loop takes.
 
 import collections
 import functools
+import itertools
 import math
 import re
 from collections.abc import Iterator, Mapping
@@ -43,9 +44,9 @@ class Instruction(NamedTuple):
 
     @property
     def scopes(self) -> list[str]:
-        """The name scopes that it was traced in, inside the loop round it, from the outermost."""
+        """The name scopes that it was traced in, from the outermost. Each loop round it adds "while" and "body"."""
         path = re.search(r'op_name="([^"]*)"', self.attributes)
-        return re.findall(r"\w+", path[1].rpartition("while/body")[2]) if path else []
+        return re.findall(r"\w+", path[1]) if path else []
 
     def callee(self, role: str) -> str | None:
         found = re.search(rf"\b{role}=%?([\w.-]+)", self.attributes)
@@ -62,6 +63,8 @@ class Kernel(NamedTuple):
     memory_bytes: float = 0.0
     flops: float = 0.0
     collective_bytes: float = 0.0
+    sends_weights: bool = False
+    """Whether it is a collective that sends something which no turn of the loop round it changes."""
 
 
 class Module:
@@ -86,7 +89,9 @@ class Module:
         self, name: str, loops: tuple[str, ...], times: float, trips: Mapping[str, float], expert_rows: float
     ) -> Iterator[Kernel]:
         computation = self._parsed(name)
+        unchanging = _unchanging(computation)
         for x in computation.values():
+            sends_weights = not unchanging.isdisjoint(x.operands)
             if x.opcode == "while":
                 scope, turns = self._turns(x, trips)
                 yield Kernel(x, loops, times)
@@ -99,9 +104,10 @@ class Module:
                 for branch in re.findall(r"[\w.-]+", " ".join(map("".join, named))):
                     yield from self._walk(branch, loops, times, trips, expert_rows)
             elif x.opcode in ("call", "async-start"):
-                yield from self._walk(str(x.callee("to_apply") or x.callee("calls")), loops, times, trips, expert_rows)
+                called = self._walk(str(x.callee("to_apply") or x.callee("calls")), loops, times, trips, expert_rows)
+                yield from (y._replace(sends_weights=sends_weights and y.collective_bytes > 0) for y in called)
             elif _COLLECTIVE.fullmatch(x.opcode):
-                yield Kernel(x, loops, times, collective_bytes=self._sent(x, computation))
+                yield Kernel(x, loops, times, collective_bytes=self._sent(x, computation), sends_weights=sends_weights)
             elif x.opcode not in _FREE and not x.opcode.endswith("-done"):
                 inner = self._parsed(callee) if x.opcode == "fusion" and (callee := x.callee("calls")) else None
                 flops = sum(_flops(y, inner or computation, expert_rows) for y in (inner or {"": x}).values())
@@ -128,7 +134,30 @@ class Module:
     def _turns(loop: Instruction, trips: Mapping[str, float]) -> tuple[str, float]:
         if known := re.search(r'"known_trip_count":\{"n":"(\d+)"', loop.attributes):
             return "", int(known[1])
-        return next(((scope, trips[scope]) for scope in reversed(loop.scopes) if scope in trips), ("", 1))
+        for scope in itertools.takewhile(lambda scope: scope != "body", reversed(loop.scopes)):
+            if scope in trips:
+                return scope, trips[scope]
+            if layers := re.fullmatch(r"layers_x(\d+)", scope):  # For a compiler that does not note the count.
+                return "", int(layers[1])
+        return "", 1
+
+
+def _unchanging(body: Mapping[str, Instruction]) -> set[str]:
+    """The values of a loop's body that it hands on as it got them, and all that is computed from those alone."""
+    returned = list(body.values())[-1].operands
+    found: set[str] = set()
+    fixed: set[str] = set()  # Those, and the values that depend on no input.
+    for x in body.values():
+        place = re.search(r"index=(\d+)", x.attributes) if x.opcode == "get-tuple-element" else None
+        if place and body[x.operands[0]].opcode == "parameter":
+            if returned[int(place[1]) : int(place[1]) + 1] == [x.name]:
+                found.add(x.name)
+                fixed.add(x.name)
+        elif x.opcode != "parameter" and fixed.issuperset(x.operands):
+            fixed.add(x.name)
+            if not found.isdisjoint(x.operands):
+                found.add(x.name)
+    return found
 
 
 def _traffic(x: Instruction, computation: Mapping[str, Instruction], inner: Mapping[str, Instruction] | None) -> float:

@@ -1,5 +1,6 @@
 """What a compiled phase does in the largest step, read from its program: every copy counts."""
 
+import collections
 import math
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -21,8 +22,8 @@ class Reading(NamedTuple):
     expert_flops: float | None = None
     host_loops: int = 0
     """Loops and branches inside one token. On a GPU the host drives each; a TPU drives its own."""
-    largest_collective_bytes: float = 0.0
-    """Inside one token. Gathering a matrix of weights would show here."""
+    gathered_weight_bytes: float = 0.0
+    """Sent inside one token, in the form of the decoding step that sends most."""
 
 
 def sampler(workload: Workload, target: Slice, program: Program) -> Reading:
@@ -36,9 +37,12 @@ def sampler(workload: Workload, target: Slice, program: Program) -> Reading:
     kernels = _kernels(program, turns, rows * _experts_chosen(workload))
     in_token = [x for x in kernels if any(loop.startswith("tokens_") for loop in x.loops)]
     driven = [x for x in in_token if x.instruction.opcode in ("while", "conditional")]
+    gathered = collections.defaultdict[tuple[str, ...], float](float)
+    for x in in_token:
+        gathered[x.loops] += x.sends_weights * x.collective_bytes
     return _reading(kernels, target)._replace(
         host_loops=len(driven) * target.is_gpu,
-        largest_collective_bytes=max((x.collective_bytes for x in in_token), default=0.0),
+        gathered_weight_bytes=max(gathered.values(), default=0.0),
     )
 
 

@@ -44,7 +44,7 @@ class Plan:
                 "slots": choices["speed"]["slots"],
                 "cache_tokens": choices["speed"]["cache_tokens"],
                 "host_loops": sampler and sampler.host_loops,
-                "largest_collective_bytes": sampler and sampler.largest_collective_bytes,
+                "gathered_weight_bytes": sampler and sampler.gathered_weight_bytes,
             },
             "workload": {
                 "prompts": workload.prompts,

@@ -79,6 +79,7 @@ class Sizes(NamedTuple):
         widths = (Width(slots, pages, pages), *narrower)
         if backend.reads_whole_segments:
             segments, widths = _segmented(slots, pages, top, for_responses, sampling.narrowings, backend.fewest_slots)
+        widths = tuple(x._replace(reach=x.reach._replace(longest=sampling.max_new_tokens)) for x in widths)
         blocks, can_run_out = max(prompt_blocks, response_blocks), pages < for_prompts + for_responses
         return cls(shards, groups, members, running, backend.page, blocks, top, segments, widths, can_run_out)
 

@@ -23,7 +23,8 @@ def resident_bytes(step: "Step") -> int:
         return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
     trained = step.policy.split(step.policy.abstract_params)[0]
-    moments = size(jax.eval_shape(step.optimizer.init, trained)) / max(size(trained), 1)
+    # A step that is only used to sample and score can do without an optimiser.
+    moments = size(jax.eval_shape(step.optimizer.init, trained)) / max(size(trained), 1) if step.optimizer else 0
     total = 0.0
     for name, policy in step.policies.items():
         if name in step.outposts:

@@ -12,7 +12,6 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxrl_llm import UserError, parallel, rewards
 from jaxrl_llm.checkpoints import RunDirectory
-from jaxrl_llm.launch import parts
 from jaxrl_llm.launch.config import load_config
 from jaxrl_llm.launch.trained import load_run
 from jaxrl_llm.launch.training import train
@@ -53,7 +52,7 @@ def settings(tmp_path_factory):
 @pytest.fixture
 def run(settings, tmp_path, monkeypatch):
     """The trainer has one device, however many the other places leave."""
-    monkeypatch.setattr(parts, "make_mesh", lambda config: parallel.make_mesh(devices=jax.devices()[:1]))
+    tiny.train_on_one_device(monkeypatch)
     monkeypatch.setitem(calls, "hook", None)
 
     def run(name, changes=(), recipe="grpo", watcher=None):
@@ -210,7 +209,6 @@ def test_moving_gives_the_same_values_in_new_buffers(target):
         ("grpo", {"placement.sampler": "host"}, "needs devices"),
         ("grpo", {"placement.sampler": "most"}, "must be a number"),
         ("grpo", {"placement.sampler": "half"}, "no halves"),
-        ("grpo", {"placement.sampler": 1, "mesh.tensor": 3}, "placement.sampler: The mesh"),
         ("grpo", {"placement.critic": 1}, "Unknown config key"),
         ("grpo", {"placement.reference": "host", "kl_coef": 0.1, "lora.rank": 2}, "save nothing"),
         ("prorl", {"placement.reference": 1}, "a hook"),
@@ -221,3 +219,8 @@ def test_moving_gives_the_same_values_in_new_buffers(target):
 def test_mistakes(run, recipe, changes, message):
     with pytest.raises(UserError, match=message):
         run("run", changes, recipe)
+
+
+def test_a_place_that_the_trainers_axes_do_not_divide_is_named(settings, tmp_path):
+    with pytest.raises(UserError, match=r"placement\.sampler: The mesh"):
+        train(load_config("grpo", settings | {"placement.sampler": 1, "mesh.tensor": 3}), tmp_path)

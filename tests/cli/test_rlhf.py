@@ -11,7 +11,6 @@ import pytest
 from jaxrl_llm import UserError, rewards
 from jaxrl_llm.checkpoints import RunDirectory
 from jaxrl_llm.data import read_examples
-from jaxrl_llm.launch import parts
 from jaxrl_llm.launch.config import load_config
 from jaxrl_llm.launch.trained import export_run, load_run
 from jaxrl_llm.launch.training import train
@@ -25,8 +24,7 @@ SMALL |= {"eval_every": 0, "checkpoint_every": 1, "keep_checkpoints": 9}
 @pytest.fixture(scope="module", autouse=True)
 def one_device():
     with pytest.MonkeyPatch.context() as patch:
-        make_mesh = parts.make_mesh
-        patch.setattr(parts, "make_mesh", lambda config: make_mesh(config, jax.devices()[:1]))
+        tiny.train_on_one_device(patch)
         yield
 
 

@@ -6,7 +6,6 @@ import jax
 import numpy as np
 
 from jaxrl_llm.checkpoints import RunDirectory
-from jaxrl_llm.launch import parts
 from jaxrl_llm.launch.config import load_config
 from jaxrl_llm.launch.training import train
 from jaxrl_llm.train.course import Course
@@ -23,7 +22,7 @@ SETTINGS |= {
 
 
 def test_a_resumed_run_has_the_same_bits_and_trains_on_each_drawn_prompt_once(tmp_path, monkeypatch):
-    make_mesh, lessons, learn, drawn, trained, ages = parts.make_mesh, Course.lessons, Programs.learn, [], [], set()
+    lessons, learn, drawn, trained, ages = Course.lessons, Programs.learn, [], [], set()
 
     def watched_lessons(self, state):
         drawn.extend((found := lessons(self, state)).prompts(int(state.draws)).ids.tolist())
@@ -37,7 +36,7 @@ def test_a_resumed_run_has_the_same_bits_and_trains_on_each_drawn_prompt_once(tm
     def run(name, steps):
         return train(load_config("sec", SETTINGS | {"model.name": folder, "steps": steps}), tmp_path / name)
 
-    monkeypatch.setattr(parts, "make_mesh", lambda config: make_mesh(config, jax.devices()[:1]))
+    tiny.train_on_one_device(monkeypatch)
     folder = tiny.write_model(tmp_path / "model", num_hidden_layers=1)
     whole = run("whole", 5)
     monkeypatch.setattr(Course, "lessons", watched_lessons)

@@ -38,9 +38,16 @@ def test_qwen3_1_7b_on_one_h100(new_tokens, most_seconds):
 @pytest.mark.parametrize(("topology", "changes"), [("h100-1", dict(lora__rank=32)), ("h100-8", dict(kl_coef=0.01))])
 def test_qwen3_8b_gathers_no_weights_in_a_token(topology, changes):
     found = plan_at_full_size("Qwen/Qwen3-8B", topology, 8192, **changes)
-    smallest_matrix_bytes = 2 * 4096 * 1024
-    assert found["sampler"]["largest_collective_bytes"] < smallest_matrix_bytes
-    assert found["sampler"]["host_loops"] == 0
+    assert found["sampler"]["gathered_weight_bytes"] == found["sampler"]["host_loops"] == 0
+
+
+@pytest.mark.parametrize(("sampling_tensor", "gathers"), [(0, True), pytest.param(2, False, marks=large)])
+def test_weights_that_a_token_gathers_are_found(tmp_path, sampling_tensor, gathers):
+    changes = dict(mesh__sampling_tensor=sampling_tensor, speed__narrowings=0, data__max_prompt_tokens=128)
+    found = plan("grpo", "--topology=h100-4", model__name=only_config(tmp_path, num_hidden_layers=1), **changes)
+    mlp_bytes = 2 * 3 * 256 * 512
+    gathered = found["sampler"]["gathered_weight_bytes"]
+    assert gathered >= mlp_bytes if gathers else gathered == 0
 
 
 @large

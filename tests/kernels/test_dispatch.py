@@ -140,11 +140,14 @@ OWN_PAGES = np.array([[4, 0, 7], [2, 3, 8], [5, 1, 9]])  # The last of each row 
 PROMPT_OF_ROW = [0, 1, 0]
 
 
-def cached_attention_of(name, at, span, reach):
-    """Three rows, of which the first and the last share a prompt."""
+def cached_attention_of(name, at, span, reach, together=True):
+    """Three rows, of which the first and the last share a prompt. They read it `together`, or each by itself."""
     on = kernels_of(name)
     on = replace(on, backend=replace(on.backend, page=PAGE, prefill=PAGE))
     prefixes = kernels.Prefixes(PROMPT_PAGES, PROMPT_LENGTHS, np.array([0, 2, 1]), np.array([[0, 2], [1, 1]]))
+    if not together:
+        rows = np.arange(3)
+        prefixes = kernels.Prefixes(PROMPT_PAGES[PROMPT_OF_ROW], PROMPT_LENGTHS[PROMPT_OF_ROW], rows, rows[:, None])
     attend = on.cached_attention(jax.tree.map(jnp.asarray, kernels.Addresses(OWN_PAGES, at, prefixes)), reach)
 
     def attention(query, key, value, keys, values):
@@ -164,17 +167,22 @@ def cached_inputs(length, dtype):
 
 @pytest.mark.parametrize("name", ["xla", "tpu", "gpu"])
 @pytest.mark.parametrize(
-    ("length", "span", "reach"),
-    [(1, Span(), kernels.Reach(1, 1)), (3, Span(140, 2.0), kernels.Reach(1, 1)), (PAGE, Span(140), None)],
-    ids=["decoding", "several tokens at once", "prefill"],
+    ("length", "span", "reach", "together"),
+    [
+        pytest.param(1, Span(), kernels.Reach(1, 1), True, id="decoding"),
+        pytest.param(3, Span(140, 2.0), kernels.Reach(1, 1), True, id="several tokens at once"),
+        pytest.param(PAGE, Span(140), None, False, id="prefill"),
+        pytest.param(PAGE, Span(140), None, True, id="prefill of a group"),
+    ],
 )
-def test_cached_attention_sees_a_shared_prompt_and_its_own_pages_and_no_others(name, length, span, reach):
+def test_cached_attention_sees_a_shared_prompt_and_its_own_pages_and_no_others(name, length, span, reach, together):
     dtype = jnp.bfloat16 if name == PLATFORM else jnp.float32
     cached = np.array([0, 0, PAGE] if length == PAGE else [PAGE - 1, 0, 200])
     at = cached[:, None] + np.arange(length)
     at[1, 2:] = -1
     *inputs, pool_values = cached_inputs(length, dtype)
-    found, stored = jax.jit(cached_attention_of(name, at, span, reach))(*inputs, pool_values.at[6:10].set(jnp.nan))
+    attention = jax.jit(cached_attention_of(name, at, span, reach, together))
+    found, stored = attention(*inputs, pool_values.at[6:10].set(jnp.nan))
     query, key, value, pool_keys, pool_values = (np.asarray(x, np.float32) for x in (*inputs, pool_values))
 
     def tokens_in(pool, pages, count):

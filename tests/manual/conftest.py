@@ -2,7 +2,7 @@ import jax
 import pytest
 
 from jaxrl_llm import parallel
-from jaxrl_llm.launch import parts, sources
+from jaxrl_llm.launch import sources
 from tests import tiny
 
 
@@ -14,9 +14,9 @@ def one_layer(tmp_path_factory):
 @pytest.fixture
 def small(tmp_path, monkeypatch):
     """An empty working directory, one device and few generated rows."""
-    devices, make_mesh = jax.devices()[:1], parts.make_mesh
+    devices = jax.devices()[:1]
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MPLBACKEND", "agg")
     monkeypatch.setattr(sources, "_GENERATED", 64)
-    monkeypatch.setattr(parts, "make_mesh", lambda config: make_mesh(config, devices))
+    tiny.train_on_one_device(monkeypatch)
     monkeypatch.setattr(parallel, "default_mesh", lambda: parallel.make_mesh(devices=devices))

@@ -1,6 +1,7 @@
 """What `plan` works out without the TPU compiler. tests/tpu has the rest."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -11,9 +12,12 @@ import pytest
 from jaxrl_llm import UserError, parallel
 from jaxrl_llm.cli.plans import describe_ranking
 from jaxrl_llm.launch.config import load_config, named_configs
-from jaxrl_llm.launch.planning import rank
+from jaxrl_llm.launch.planning import plan, rank, workloads
 from jaxrl_llm.models.decoder import Decoder
-from jaxrl_llm.plan import hlo, shapes
+from jaxrl_llm.models.towers import TOWER
+from jaxrl_llm.parallel.capacity import bytes_per_device
+from jaxrl_llm.plan import hlo, programs, shapes
+from jaxrl_llm.plan.footprint import Footprint
 from jaxrl_llm.plan.slices import Slice
 from tests import tiny
 
@@ -36,7 +40,7 @@ def test_a_shipped_config_has_its_models_shape_and_names_its_slice(name):
     assert sum(jax.ShapeDtypeStruct(weight.shape, "float32").size for weight in weights) == POD_CONFIGS[name]
 
 
-@pytest.mark.parametrize("name", POD_CONFIGS)
+@pytest.mark.parametrize("name", [x for x in POD_CONFIGS if os.environ.get("ALL") or x.startswith("qwen")])
 def test_a_shipped_config_sizes_itself_to_fit_by_count_and_lowers_for_a_tpu(name):
     config, defaults = load_config(name), load_config("grpo")
     assert (config.speed, config.mesh.sampling_tensor) == (defaults.speed, defaults.mesh.sampling_tensor)
@@ -91,7 +95,10 @@ def ranked(tmp_path):
 
 
 def test_placements_are_ranked_by_their_estimates_after_their_memory(ranked):
-    found = ranked("ppo_separate")
+    # With the sizes left open, the memory that a placement frees would buy a larger cache and less recomputation.
+    found = ranked(
+        "ppo_separate", {"speed.remat": "full", "speed.microbatch_tokens": 2048, "speed.cache_tokens": 20000}
+    )
     fitting = [x["step_s"] for x in found if x["may_fit"]]
     assert 1 < len(fitting) < len(found)
     assert [x["step_s"] for x in found[: len(fitting)]] == sorted(fitting)
@@ -104,3 +111,26 @@ def test_placements_are_ranked_by_their_estimates_after_their_memory(ranked):
     assert offloaded["step_s"] > shared["step_s"]
     assert offloaded["flops"] == pytest.approx(shared["flops"])
     assert "Too large: --config.placement" in describe_ranking({"placements": found})
+
+
+def test_a_tower_and_its_pixels_are_planned(seeing_folders):
+    settings = {"model.name": seeing_folders["idefics3"], "data.max_prompt_tokens": 32, "max_new_tokens": 8}
+    frozen, trained = (
+        workloads(load_config("grpo", settings | {"model.train_tower": trains}), jax.devices()[:1])[0]
+        for trains in (False, True)
+    )
+    tower_bytes = bytes_per_device(trained.state.params[TOWER])
+    held = [Footprint(x).memory["always"]["optimiser state"] for x in (frozen, trained)]
+    assert held[1] - held[0] == 2 * tower_bytes > 0
+    assert trained.batch.images.pixels.size >= trained.prompts * 32 * 4 * 4 * 3, "a prompt may be all images"
+    assert programs.trace_update(trained).out_info.state.params[TOWER]
+
+
+def test_episodes_on_the_host_are_planned_from_their_programs(tmp_path, monkeypatch):
+    settings = {"model.name": tiny.write_model(tmp_path, num_hidden_layers=1), "data.max_prompt_tokens": 32}
+    config = load_config("grpo", settings | {"algorithm.environment": "Tools([calculator])", "max_new_tokens": 16})
+    monkeypatch.setattr(Slice, "devices", lambda target: jax.devices()[:1])
+    found = plan(config, Slice.named("h100-1")).summary()
+    assert found["fits"] and found["compiled"]
+    assert found["memory"]["sampling"]["KV cache"] > 0
+    assert found["estimate"]["sample_s"] > 0

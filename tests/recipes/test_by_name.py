@@ -6,12 +6,11 @@ Each compiles its own programs, so only those in `ALWAYS` take the steps unless 
 import math
 import os
 
-import jax
 import pytest
 from jaxrl_llm.configs.methods import families
 
 from jaxrl_llm.checkpoints import RunDirectory
-from jaxrl_llm.launch import parts, rewarding, sources, stages
+from jaxrl_llm.launch import rewarding, sources, stages
 from jaxrl_llm.launch.algorithms import make_algorithm
 from jaxrl_llm.launch.config import load_config
 from jaxrl_llm.launch.training import train
@@ -104,9 +103,8 @@ def test_every_stage_has_its_algorithm_and_its_rewards(name):
 def test_two_steps(name, folder, model_folder, seeing_folders, tmp_path, monkeypatch, request):
     if name in ("artist", "retool", "tool_star", "absolute_zero", "cleaner", "acereason"):
         request.getfixturevalue("bubblewrap")
-    make_mesh = parts.make_mesh
     monkeypatch.setattr(sources, "_GENERATED", 64)
-    monkeypatch.setattr(parts, "make_mesh", lambda config: make_mesh(config, jax.devices()[:1]))
+    tiny.train_on_one_device(monkeypatch)
     models = {"model.name": folder} | (EPISODES if make_algorithm(load_config(name)).episodes else {})
     models |= {"models.teacher": model_folder} if "distillation" in name else {}
     if "VLM" in load_config(name).model.name:

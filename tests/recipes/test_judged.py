@@ -12,7 +12,6 @@ from jaxrl_llm.configs.methods.judged import METHODS
 from jaxrl_llm import Score, chat, judges
 from jaxrl_llm.checkpoints import RunDirectory
 from jaxrl_llm.data import Example
-from jaxrl_llm.launch import parts
 from jaxrl_llm.launch.config import load_config
 from jaxrl_llm.launch.rewarding import reward_maker
 from jaxrl_llm.launch.trained import load_run
@@ -31,8 +30,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture
 def run(folder, monkeypatch):
-    make_mesh = parts.make_mesh
-    monkeypatch.setattr(parts, "make_mesh", lambda config: make_mesh(config, jax.devices()[:1]))
+    tiny.train_on_one_device(monkeypatch)
 
     def run(workdir, settings):
         train(load_config("grpo", SMALL | settings | {"model.name": folder}), workdir)

@@ -11,7 +11,6 @@ import pytest
 import jaxrl_llm as jrl
 from jaxrl_llm import strategies
 from jaxrl_llm.checkpoints import RunDirectory
-from jaxrl_llm.launch import parts
 from jaxrl_llm.launch.config import load_config
 from jaxrl_llm.launch.training import train
 from jaxrl_llm.parts import Model
@@ -72,8 +71,7 @@ def test_each_role_is_sampled_and_trained_by_its_own_model_on_any_layout(folder)
 
 
 def test_a_run_with_roles_and_a_memory_resumes_bit_for_bit_and_stops_compiling(folder, tmp_path, monkeypatch):
-    make_mesh = parts.make_mesh
-    monkeypatch.setattr(parts, "make_mesh", lambda config: make_mesh(config, jax.devices()[:1]))
+    tiny.train_on_one_device(monkeypatch)
     settings = {"model.name": folder, "reward": "own('tests.tiny:starts_odd') + length", "learning_rate": 1e-2}
     settings |= {
         "algorithm.strategy": f"{__name__}:relay",

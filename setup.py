@@ -5,5 +5,5 @@ from setuptools import find_packages, setup
 setup(
     packages=[*find_packages(include=["jaxrl_llm", "jaxrl_llm.*"]), "jaxrl_llm.configs", "jaxrl_llm.configs.methods"],
     package_dir={"jaxrl_llm": "jaxrl_llm", "jaxrl_llm.configs": "configs"},
-    package_data={"jaxrl_llm": ["py.typed"]},
+    package_data={"jaxrl_llm": ["py.typed", "templates/*"]},
 )

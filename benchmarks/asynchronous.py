@@ -6,6 +6,7 @@ The task is that of `benchmarks.learning`. The timing keeps only SmolLM2's first
 for as long as the rest of a synchronous step takes.
 """
 
+import itertools
 import statistics
 import tempfile
 import time
@@ -20,26 +21,30 @@ import jaxrl_llm as jrl
 from benchmarks import learning, scaling, workloads
 from benchmarks.table import table
 from jaxrl_llm.checkpoints import RunDirectory
+from jaxrl_llm.curricula import Syllabus
 from jaxrl_llm.models import Policy
-from jaxrl_llm.train.feeding import Feed
-from jaxrl_llm.train.loop import Loop, Schedule
-from jaxrl_llm.train.programs import Programs
+from jaxrl_llm.runtime.collectors import remember
+from jaxrl_llm.runtime.prompts import InOrder
+from jaxrl_llm.train.loop import steps
+from jaxrl_llm.train.managed import ManagedStage
+from jaxrl_llm.train.schedule import Schedule
 
 WARM_UP, TIMED = 4, 12
 
 
 def final_accuracies(policy: Policy, algorithm: jrl.Algorithm, staleness: int, seeds: Sequence[int]) -> list[float]:
     step, dataset = learning.make_step(policy, algorithm)
-    feed, programs = Feed(step, jrl.train.Course(step, dataset, len(dataset), None), staleness), Programs(step)
-    found = []
+    prompts = InOrder(Syllabus(dataset, len(dataset), None))
+    collect = step.runtime.collector(staleness=staleness, last_step=learning.STEPS)
+    accuracies = []
     for key in map(jax.random.key, seeds):
-        state = feed.start(step.init(learning.random_weights(policy, key), key))
-        with feed.running():
-            for done in range(learning.STEPS):
-                gathered = feed.take(state, done, learning.STEPS, learning.STEPS)
-                state = feed.advanced(programs.learn(state, gathered.pool)[0], gathered)
-        found.append(float(learning.accuracy(policy, state.params)))
-    return found
+        state = step.init(learning.random_weights(policy, key), key)
+        state = remember(state, collect.initial_carry(state.memory))
+        with collect.running():
+            for info in itertools.islice(steps(state, prompts, collect, step.runtime.updater(), 0), learning.STEPS):
+                state = info.state
+        accuracies.append(float(learning.accuracy(policy, state.params)))
+    return accuracies
 
 
 def timed_steps(policy: Policy, params: Any, staleness: int, wait_s: float) -> list[dict[str, float]]:
@@ -54,7 +59,7 @@ def timed_steps(policy: Policy, params: Any, staleness: int, wait_s: float) -> l
     dataset = jrl.data.Dataset(policy.tokenizer, workloads.examples(workloads.WORKLOADS["dense"])[:4])
     with tempfile.TemporaryDirectory() as folder:
         schedule, directory = Schedule(WARM_UP + TIMED + staleness, 4, staleness=staleness), RunDirectory(folder)
-        Loop(step, dataset, schedule, directory).run(lambda *_: step.init(params, jax.random.key(0)))
+        ManagedStage(step, dataset, schedule, directory).run(lambda *_: step.init(params, jax.random.key(0)))
         return directory.metrics.read()[WARM_UP : WARM_UP + TIMED]
 
 

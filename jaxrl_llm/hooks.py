@@ -8,16 +8,18 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from jaxrl_llm.calls import recorded
+from jaxrl_llm.core.algorithm import ScopedHook
 from jaxrl_llm.errors import UserError, require
 from jaxrl_llm.parts import POLICY, REFERENCE, Model, Part
 from jaxrl_llm.train import Step, TrainState
-from jaxrl_llm.train.algorithm import ScopedHook
 
 __all__ = ["every", "refresh", "reset_optimizer"]
 
 Hook: TypeAlias = Callable[[TrainState, Step], TrainState]
 
 
+@recorded
 def every(steps: int, *hooks: Hook) -> Part:
     """Runs `hooks` after each step whose number is a multiple of `steps`."""
     require(steps >= 1, f"A hook can run every 1 step or more, not every {steps}.")
@@ -33,6 +35,7 @@ def every(steps: int, *hooks: Hook) -> Part:
     return sometimes
 
 
+@recorded
 def refresh(model: Model = REFERENCE, share: float = 1.0, source: Model = POLICY) -> Part:
     """Moves a copy of the policy `share` of the way to the present weights of the policy, or of another copy."""
     require(0 < share <= 1, f"The share must be above 0 and at most 1, but it is {share}.")
@@ -49,6 +52,7 @@ def refresh(model: Model = REFERENCE, share: float = 1.0, source: Model = POLICY
     return hook
 
 
+@recorded
 def reset_optimizer() -> Part:
     """Forgets the policy's momentum. Schedules keep their place, or a warm-up would never end."""
 

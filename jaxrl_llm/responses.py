@@ -9,17 +9,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrl_llm import selections
+from jaxrl_llm.calls import recorded
 from jaxrl_llm.errors import UserError, require
+from jaxrl_llm.extras import GREEDY_REWARD, IMAGES, STORED_REWARDS
 from jaxrl_llm.parts import POLICY, Model, Part, Transform, traits
-from jaxrl_llm.types import IMAGES, Batch, Origin, Prompts, Rollout, Score, Stop, turns_of
+from jaxrl_llm.types import Batch, Origin, Prompts, Rollout, Score, Stop, turns_of
 
 __all__ = ["Refill", "Source", "demonstration", "dynamic_sampling", "sampled", "stored"]
-
-GREEDY_REWARD = "greedy_reward"
-"""The key in `batch.extras` of the greedy responses' `Score`, which is `[B,1]`."""
-
-STORED_REWARDS = "stored_rewards"
-"""The key in `rollout.extras` of the rewards that came with the data."""
 
 
 class Sampler(Protocol):
@@ -32,6 +28,7 @@ class Source(Part):
 
     role: str = "responses"
 
+    @recorded
     def __add__(self, other: "Source") -> "Source":
         shared = {*self.traits} & {*Source.of(other, "responses").traits}
         require(not shared, f"Both sources give {', '.join(shared)}, so each would be in the group twice. Drop one.")
@@ -52,15 +49,17 @@ class Refill:
         require(self.rounds >= 1, f"Refilling needs at least 1 round, but it was given {self.rounds}.")
 
 
+@recorded
 def dynamic_sampling(rounds: int = 10) -> Refill:
     """DAPO's: replaces each group whose outcomes are all equal, whatever shaping has added to them."""
     return Refill(selections.in_mixed_group, rounds)
 
 
+@recorded
 def sampled(model: Model = POLICY, count: int | None = None, greedy: bool = False) -> Source:
     """`count` samples from `model`; by default the policy, and `group_size` of them.
 
-    With `greedy` there is one more, which is scored but not trained on: its reward is in `batch.extras`.
+    With `greedy` there is one more, which is scored but not trained on: its reward is `batch.greedy_reward`.
     """
     require(count is None or count >= 1, f"A source must sample at least 1 response, not {count}.")
     require(model == POLICY or not greedy, "Only the policy's greedy response can serve as a baseline.")
@@ -72,11 +71,13 @@ def sampled(model: Model = POLICY, count: int | None = None, greedy: bool = Fals
     )
 
 
+@recorded
 def stored() -> Source:
     """All the responses that the data has for a prompt."""
     return Source(lambda sampler, prompts: stored_rollout(prompts), traits=(traits.STORED,))
 
 
+@recorded
 def demonstration() -> Source:
     """The one response in the data that is to be imitated, where a prompt has one."""
     return Source(lambda sampler, prompts: stored_rollout(prompts, only_demonstration=True), traits=(traits.STORED,))
@@ -117,7 +118,10 @@ def _join(*rollouts: Rollout) -> Rollout:
     """The groups side by side. Extras that one side lacks are zeros there."""
     width = max(rollout.tokens.shape[-1] for rollout in rollouts)
     extras = {name: tree for rollout in rollouts for name, tree in rollout.extras.items()}
-    require(IMAGES not in extras, "Responses that hold images cannot share a group with samples. Give each a stage.")
+    require(
+        not any(rollout.episode.images for rollout in rollouts),
+        "Responses that hold images cannot share a group with samples. Give each a stage.",
+    )
 
     def widen(rollout: Rollout) -> Any:
         blanks = jax.tree.map(lambda x: jnp.zeros(rollout.tokens.shape[: x.ndim], x.dtype), extras)

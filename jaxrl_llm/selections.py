@@ -9,6 +9,7 @@ from jax import Array
 from jaxtyping import Bool
 
 from jaxrl_llm import masked
+from jaxrl_llm.calls import recorded
 from jaxrl_llm.errors import require
 from jaxrl_llm.parts import Part, traits
 from jaxrl_llm.types import Batch, Origin
@@ -89,12 +90,14 @@ def in_mixed_group(batch: Batch) -> Marks:
     return outcome.valid & ~masked.is_constant(outcome.value, outcome.valid, axis=1, keepdims=True)
 
 
+@recorded
 def advantage_of_at_least(size: float) -> Part:
     """The responses in which some token has |A| >= `size`. It belongs among an algorithm's `filters`."""
     declare = Part.using(role="selection", separable=True, requires={traits.ADVANTAGES: "a filter selects by them."})
     return declare(lambda batch: jnp.any(batch.mask & (jnp.abs(batch.need("advantages")) >= size), axis=-1))
 
 
+@recorded
 def most_varied(share: float = 0.25) -> Part:
     """StarPO-S: the `share` of the groups, and at least one, whose rewards vary most. Ties go to the first."""
     require(0 < share <= 1, f"The share of groups must be above 0 and at most 1, but it is {share}.")
@@ -108,6 +111,7 @@ def most_varied(share: float = 0.25) -> Part:
     return selection
 
 
+@recorded
 def spread_of_at_least(size: float = 0.05) -> Part:
     """The scored responses of groups whose rewards have a population std of at least `size`."""
 
@@ -119,6 +123,7 @@ def spread_of_at_least(size: float = 0.05) -> Part:
     return selection
 
 
+@recorded
 def pass_rate_within(low: float = 0.2, high: float = 0.8) -> Part:
     """The scored responses of groups whose share of right ones is from `low` to `high`."""
     require(0 <= low <= high <= 1, f"Pass rates need 0 <= low <= high <= 1, but they are {low} and {high}.")
@@ -131,6 +136,7 @@ def pass_rate_within(low: float = 0.2, high: float = 0.8) -> Part:
     return selection
 
 
+@recorded
 def bagged(seed: int, share: float = 0.8) -> Part:
     """The responses to a random `share` of the data's prompts, which are the same in every epoch."""
     require(0 < share <= 1, f"The share of prompts must be above 0 and at most 1, but it is {share}.")
@@ -143,6 +149,7 @@ def bagged(seed: int, share: float = 0.8) -> Part:
     return selection
 
 
+@recorded
 def passing(*components: str) -> Part:
     """The scored responses for which each of these components of the reward is at least 1."""
 
@@ -153,6 +160,7 @@ def passing(*components: str) -> Part:
     return passes
 
 
+@recorded
 def one_of(selection: Selection) -> Part:
     """In each group, one of the responses that `selection` marks, drawn at random."""
 
@@ -163,12 +171,14 @@ def one_of(selection: Selection) -> Part:
     return draw
 
 
+@recorded
 def all_but(selection: Selection) -> Part:
     """The scored responses that `selection` does not mark."""
     declare = Part.using(selection, role="selection", separable=True)
     return declare(lambda batch: batch.need("reward").valid & ~selection(batch))
 
 
+@recorded
 def any_of(*selections: Selection) -> Part:
     """The responses that at least one of `selections` marks."""
     join = Part.using(*selections, role="selection", separable=True)

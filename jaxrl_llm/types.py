@@ -8,10 +8,11 @@ H head width, S stored responses to a prompt, N image tokens.
 Padding is always on the right and is known from lengths, never from a token's id.
 """
 
+import codecs
 import enum
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +21,8 @@ from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import Bool, Float, Int, UInt8
 
-from jaxrl_llm import pages
+from jaxrl_llm import extras as keys
+from jaxrl_llm import transcribing
 from jaxrl_llm.errors import UserError, unknown
 
 Params: TypeAlias = Any
@@ -28,39 +30,6 @@ Params: TypeAlias = Any
 
 Metrics: TypeAlias = dict[str, Array]
 """Scalars by name."""
-
-ROUTES = "routes"
-"""For a model with experts, the key in a rollout's extras and the trainer's outputs of each token's routing hash."""
-
-CUTOFFS = "cutoffs"
-"""With `replay_cutoff`, the key in the extras of the least probability that top-k and top-p kept, `[B,G,T]`."""
-
-EVICTIONS = "evictions"
-"""With a cache that can run out, the key in the extras of how often each response lost its pages, `[B,G]`."""
-
-TURN_REWARDS = "turn_rewards"
-"""For episodes, the key in the extras of the environment's reward for each turn, `[B,G,max_turns]`."""
-
-MEASURES = "measures"
-"""And that of the sums of its measures by name, each `[B,G]`."""
-
-TURN_MEASURES = "turn_measures"
-"""The same for each turn, `[B,G,max_turns]`, from an environment on the host."""
-
-SPAN_REWARDS = "span_rewards"
-"""Each token's share of the rewards for spans of text, `[B,G,T]`."""
-
-STEP_LABELS = "step_labels"
-"""For a process reward model: each step's label on its last token, and NaN on all others, `[B,G,T]`."""
-
-IMAGES = "images"
-"""The `Images` within responses, such as those that tools gave, with the leading axes `[B,G]`."""
-
-ROLES = "roles"
-"""Under a strategy with several roles: by name, which episodes are that role's, each `[B,G]`."""
-
-OWN_REWARDS = "own_rewards"
-"""The rewards that a strategy gave, and which episodes have one, both `[B,G]`."""
 
 
 class Stop(enum.IntEnum):
@@ -139,14 +108,32 @@ class Prompts:
     """0 marks a row that only pads the batch."""
     ids: Int[Array, "B"]
     extras: dict[str, Any] = field(default_factory=dict)
-    """Arrays with a leading axis B. `data.encode` puts the gold answer's UTF-8 bytes in `extras["answer"]`."""
+    """Further arrays with a leading axis B. `answer` and `is_chat` are kept here."""
     stored: Stored | None = None
     contexts: "dict[str, Prompts]" = field(default_factory=dict)
     """By model name: what that model is shown instead."""
     images: Images | None = None
 
     def shown_to(self, model: str) -> "Prompts":
+        """The prompts as the named model sees them: its own context if it has one, and otherwise these."""
         return self.contexts.get(model, self)
+
+    @property
+    def answer(self) -> UInt8[Array, "B bytes"]:
+        """Each gold answer in UTF-8, padded with zeros, for a jitted reward."""
+        if keys.ANSWER not in self.extras:
+            raise UserError("These prompts have no gold answers. Make them with `data.encode`.")
+        return self.extras[keys.ANSWER]
+
+    @property
+    def is_chat(self) -> Bool[Array, "B"]:
+        """Whether each prompt went through the chat template. Prompts that do not say count as chats."""
+        return self.extras.get(keys.IS_CHAT, np.ones(self.length.shape, bool))
+
+    @property
+    def step_labels(self) -> Float[Array, "B S T"] | None:
+        """The data's label for each step of the stored responses, on the step's last token. All others are NaN."""
+        return self.extras.get(keys.STEP_LABELS)
 
 
 @jax.tree_util.register_dataclass
@@ -165,9 +152,70 @@ class Score:
         return cls(jnp.where(scored, value, 0.0), scored)
 
 
+@dataclass(frozen=True)
+class Spelling:
+    """How token ids read as text. To jit, two with the same size and control tokens are the same."""
+
+    size: int
+    controls: tuple[str, ...] = field(repr=False)
+    piece: Callable[[int], bytes] = field(compare=False, repr=False)
+
+    def __reduce__(self) -> tuple:
+        """So that a rollout can be pickled without its tokenizer."""
+        return Spelling, (self.size, self.controls, list(map(self.piece, range(self.size))).__getitem__)
+
+    def __call__(self, ids: Iterable[int]) -> list[str]:
+        """A character that several tokens share goes to the last of them."""
+        decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        return [decoder.decode(self.piece(token)) for token in ids]
+
+
+class EpisodeView(NamedTuple):
+    """What an environment added to the responses. Without an environment each field is None or empty."""
+
+    turn_rewards: Float[Array, "B G turns"] | None
+    """Its reward for each turn."""
+    span_rewards: Float[Array, "B G T"] | None
+    """Each token's share of its rewards for spans of text."""
+    measures: Mapping[str, Float[Array, "B G"]]
+    """By name, what it counted in each episode, such as calls of tools."""
+    turn_measures: Mapping[str, Float[Array, "B G turns"]]
+    """The same for each turn. Only an environment on the host gives these."""
+    images: Images | None
+    """The images within responses, such as those that tools gave, with the leading axes `[B,G]`."""
+
+    @property
+    def max_turns(self) -> int:
+        if self.turn_rewards is None:
+            raise UserError("This part needs episodes, but the batch has none. Give the algorithm an `environment`.")
+        return self.turn_rewards.shape[-1]
+
+
+class _Views:
+    """Typed, read-only views of the `extras` of a rollout or a batch."""
+
+    extras: dict[str, Any]
+
+    @property
+    def episode(self) -> EpisodeView:
+        """The environment's `turn_rewards`, `span_rewards`, `measures`, `turn_measures` and `images`."""
+        return EpisodeView(
+            turn_rewards=self.extras.get(keys.TURN_REWARDS),
+            span_rewards=self.extras.get(keys.SPAN_REWARDS),
+            measures=self.extras.get(keys.MEASURES, {}),
+            turn_measures=self.extras.get(keys.TURN_MEASURES, {}),
+            images=self.extras.get(keys.IMAGES),
+        )
+
+    @property
+    def roles(self) -> Mapping[str, Bool[Array, "B G"]]:
+        """By name, which episodes each role played. It is empty unless a strategy has several roles."""
+        return self.extras.get(keys.ROLES, {})
+
+
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Rollout:
+class Rollout(_Views):
     """Each prompt once, and G responses to it."""
 
     prompts: Prompts
@@ -187,7 +235,7 @@ class Rollout:
     max_new_tokens: int = field(metadata={"static": True})
     """The sampler's limit. T is larger if stored responses are."""
     extras: dict[str, Any] = field(default_factory=dict)
-    spelling: pages.Spelling | None = field(default=None, metadata={"static": True}, repr=False)
+    spelling: Spelling | None = field(default=None, metadata={"static": True}, repr=False)
     """For `show`. A tokenizer has it."""
 
     def records(
@@ -199,12 +247,14 @@ class Rollout:
         facts = {name: table[getattr(rollout, name)] for name, table in names.items()}
         if rewards:
             facts["reward"] = np.where(rewards.valid, rewards.value, np.array(None))
-        return pages.records(rollout, facts, advantages, range(len(self.length)) if rows is None else rows)
+        return transcribing.records(rollout, facts, advantages, range(len(self.length)) if rows is None else rows)
 
-    def show(self, rewards: Score | None = None, advantages: ArrayLike | None = None, groups: int = 8) -> pages.Html:
+    def show(self, rewards: Score | None = None, advantages: ArrayLike | None = None, groups: int = 8) -> Any:
         """Its first groups for a notebook, as a report has them. `advantages` are `[B,G]` or `[B,G,T]`."""
-        shown = pages.groups(self.records(rewards, advantages, range(min(groups, len(self.length)))), is_open=True)
-        return pages.Html(f"<style>{pages.STYLE}</style>{pages.browser(shown, advantages is not None)}")
+        from jaxrl_llm import _html
+
+        shown = _html.groups(self.records(rewards, advantages, range(min(groups, len(self.length)))))
+        return _html.Html(_html.render("rollout.html", groups=shown, has_advantages=advantages is not None))
 
     def _repr_html_(self) -> str | None:
         return self.show().text if self.tokens.ndim == 3 else None
@@ -224,7 +274,7 @@ class Rollout:
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Batch:
+class Batch(_Views):
     """What a loss trains on. Only the first four fields are needed, so one can be built without sampling."""
 
     prompts: Prompts
@@ -272,6 +322,24 @@ class Batch:
         if name not in self.rewards:
             raise unknown("reward component", name, self.rewards, "Add it to the reward, with the weight 0 if need be.")
         return self.rewards[name]
+
+    def note(self, name: str) -> Array:
+        """The array that a strategy or an earlier part left in `extras` under this name."""
+        if name not in self.extras:
+            raise unknown("note", name, self.extras, "Give the algorithm a `strategy` that leaves it.")
+        return self.extras[name]
+
+    @property
+    def step_labels(self) -> Float[Array, "B G T"]:
+        """For a process reward model: each step's label on its last token, and NaN on all others."""
+        return self.note(keys.STEP_LABELS)
+
+    @property
+    def greedy_reward(self) -> Score:
+        """The reward of the greedy response to each prompt, as `[B,1]`. `responses.sampled(greedy=True)` gives it."""
+        if keys.GREEDY_REWARD not in self.extras:
+            raise UserError("This batch has no greedy responses. Set `responses` to `sampled(greedy=True)`.")
+        return self.extras[keys.GREEDY_REWARD]
 
     @property
     def verdict(self) -> Score:

@@ -8,10 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl_llm import Batch, Origin, Prompts, Score
+from jaxrl_llm.core import prepare
+from jaxrl_llm.extras import MEASURES, ROLES, STEP_LABELS, TURN_REWARDS
 from jaxrl_llm.parts import traits
-from jaxrl_llm.train import preparation
 from jaxrl_llm.transforms.terms import with_turn_rewards
-from jaxrl_llm.types import MEASURES, ROLES, STEP_LABELS, TURN_REWARDS, Stored
+from jaxrl_llm.types import Stored
 
 B, G, T, D = 4, 6, 7, 3
 LIMIT = 7
@@ -171,7 +172,7 @@ def runner(algorithm):
         batch = as_played(algorithm.strategy, batch_of(x), x)
         batch = with_turn_rewards(batch) if algorithm.episodes else batch
         memory = {part.name: part.init(batch.prompts) for part in algorithm.pipeline if part.init}
-        batch, memory = preparation.prepare(algorithm, batch, memory, Probe(x["old"]))
+        batch, memory = prepare.prepare(algorithm, batch, memory, Probe(x["old"]))
         outputs = {name: _fitted(x["outputs"][name], batch) for name in algorithm.objective.outputs}
         (loss, metrics), grads = jax.value_and_grad(algorithm.objective, has_aux=True)(outputs, batch)
         relevant = algorithm.objective.relevant(batch)

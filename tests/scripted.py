@@ -16,7 +16,7 @@ import tokenizers
 import jaxrl_llm as jrl
 from jaxrl_llm.rollout import Episodes
 from jaxrl_llm.rollout.slots import CHUNK
-from jaxrl_llm.strategies.directing import Director, numbered
+from jaxrl_llm.strategies.runner import StrategyRunner, numbered
 from tests import tiny
 
 LETTERS = [*tiny.SPECIAL, *string.printable]
@@ -91,7 +91,7 @@ def play(algorithm, script, rows, reward, group_size=2, limit=400, step=0, memor
         tokenizer, episodes.environment.prompted(rows) if isinstance(episodes, Episodes) else rows
     )
     policies = collections.defaultdict(policy, policy=policy())
-    director = Director(policies, algorithm.strategy, episodes, sampling, reward, jrl.data.Formatting(), answers)
+    director = StrategyRunner(policies, algorithm.strategy, episodes, sampling, reward, jrl.data.Formatting(), answers)
     for player in director._players.values():
         player._slots = Slots(player._slots, script)
 

@@ -15,7 +15,9 @@ import tokenizers
 
 import jaxrl_llm as jrl
 from jaxrl_llm import kernels, losses
-from jaxrl_llm.launch import parts
+from jaxrl_llm.launch import builders
+from jaxrl_llm.rewards.hosted import Progress
+from jaxrl_llm.runtime.collectors import Draws, Request
 from jaxrl_llm.types import Chunk
 
 SPECIAL = ["<unk>", "<s>", "</s>", "<end>"]
@@ -112,8 +114,8 @@ def load(folder, dtype="float32", devices=1, **mesh):
 
 def train_on_one_device(monkeypatch):
     """Gives the trainer of a run one device, however many the other places leave. That compiles faster."""
-    device_shares = parts.device_shares
-    monkeypatch.setattr(parts, "device_shares", lambda *given: (jax.devices()[:1], device_shares(*given)[1]))
+    device_shares = builders.device_shares
+    monkeypatch.setattr(builders, "device_shares", lambda *given: (jax.devices()[:1], device_shares(*given)[1]))
 
 
 def prompts(lengths, width=None, seed=0):
@@ -265,3 +267,8 @@ def write_seeing(folder, kind="idefics3", seed=0, **changes):
 
 def noise(width, height, seed=0):
     return PIL.Image.fromarray(np.random.default_rng([seed, width]).integers(0, 256, (height, width, 3), np.uint8))
+
+
+def collected(step, state, prompts, examples=()):
+    """What the step's collector hands to its update. `prompts` gives the batch of each draw."""
+    return step.runtime.collector()(Request.of(state, Draws(prompts, examples), Progress())).scored

@@ -13,9 +13,9 @@ import optax
 import jaxrl_llm as jrl
 from benchmarks.accelerator.random_models import first_token, prompts_of, random_params, random_policy
 from benchmarks.accelerator.workload import WORKLOADS, Workload, report
+from jaxrl_llm.extras import EVICTIONS
 from jaxrl_llm.train import Microbatching
-from jaxrl_llm.train.speed import compilations
-from jaxrl_llm.types import EVICTIONS
+from jaxrl_llm.train.throughput import compilations
 
 
 class Check(NamedTuple):

@@ -14,12 +14,13 @@ import optax
 import jaxrl_llm as jrl
 from benchmarks.accelerator.random_models import first_token, prompts_of, random_params, random_policy
 from benchmarks.accelerator.workload import LEARNING_RATE, WORKLOADS, Workload, report, report_speed
+from jaxrl_llm.core.keys import numbered_key
+from jaxrl_llm.core.scored import Scored
+from jaxrl_llm.extras import EVICTIONS
 from jaxrl_llm.models import Policy
 from jaxrl_llm.plan import memory, slices
 from jaxrl_llm.rollout.sizes import Sizes, token_bytes
-from jaxrl_llm.train.pool import Pool
-from jaxrl_llm.train.speed import matmul_rate
-from jaxrl_llm.types import EVICTIONS
+from jaxrl_llm.train.throughput import matmul_rate
 
 
 def copy_rate(size: int) -> float:
@@ -58,10 +59,12 @@ def main(workload: Workload) -> None:
     peak, basis = (specified[0], "the specification's") if specified else (matmul_rate(policy), "a large product's")
     state = jax.jit(step.init, donate_argnums=0)(random_params(policy), jax.random.key(0))
 
-    def gather(state: jrl.TrainState, prompts: jrl.Prompts, lengths: Any) -> Pool:
-        rollout = jrl.rollout.sample(policy, state.params, prompts, step.draw_key(state, 0), step.sampling, lengths)
+    def gather(state: jrl.TrainState, prompts: jrl.Prompts, lengths: Any) -> Scored:
+        rollout = jrl.rollout.sample(
+            policy, state.params, prompts, numbered_key(state.key, state.draws), step.sampling, lengths
+        )
         assert step.reward
-        return step.pool(rollout, step.device_values(step.reward, step.weights(state), rollout))
+        return step.pool(rollout, step.generation.device_values(step.weights(state), rollout))
 
     start = time.perf_counter()
     lowered = jax.jit(gather).lower(state, prompts, lengths)

@@ -20,7 +20,7 @@ from jaxrl_llm.launch.config import load_config
 from jaxrl_llm.launch.training import train
 from jaxrl_llm.rewards import text_of
 from jaxrl_llm.train.loop import Loop, Watcher
-from jaxrl_llm.train.speed import model_flops
+from jaxrl_llm.train.throughput import model_flops
 
 
 def reward(completions: list[Any], answer: list[str], workload: list[str]) -> list[float]:

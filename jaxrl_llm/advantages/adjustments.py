@@ -5,11 +5,13 @@ from jax import Array
 
 from jaxrl_llm import masked, readouts
 from jaxrl_llm.advantages.base import advantage
+from jaxrl_llm.calls import recorded
 from jaxrl_llm.errors import require
 from jaxrl_llm.parts import Part, traits
 from jaxrl_llm.types import Advantage, Batch
 
 
+@recorded
 def whitened(inner: Advantage, eps: float = 1e-8, ddof: int = 1) -> Part:
     """(A - mean) / sqrt(variance + eps) over the batch's tokens, so a group with equal rewards may get A != 0."""
 
@@ -23,12 +25,14 @@ def whitened(inner: Advantage, eps: float = 1e-8, ddof: int = 1) -> Part:
     return estimate
 
 
+@recorded
 def without_outliers(inner: Advantage, bound: float = 3.0) -> Part:
     """0 where |A| is over `bound`, as in StableReinforce. Those tokens still count in the normaliser."""
     require(bound > 0, f"The bound on advantages must be above 0, but it is {bound}.")
     return advantage(inner)(lambda batch: jnp.where(jnp.abs(found := inner(batch)) > bound, 0.0, found))
 
 
+@recorded
 def hardness_weighted(inner: Advantage, easiest: float = 1.0, hardest: float = 1.512) -> Part:
     """A times a weight that falls linearly with the group's accuracy, as in Confucius3-Math."""
 
@@ -40,6 +44,7 @@ def hardness_weighted(inner: Advantage, easiest: float = 1.0, hardest: float = 1
     return estimate
 
 
+@recorded
 def with_entropy_bonus(inner: Advantage, coef: float = 0.4, limit: float = 2.0) -> Part:
     """FunRL: A + coef * min(H, |A| / limit), where H is the mean entropy of the first segment, the reasoning.
 
@@ -56,6 +61,7 @@ def with_entropy_bonus(inner: Advantage, coef: float = 0.4, limit: float = 2.0) 
     return estimate
 
 
+@recorded
 def with_process_kl(inner: Advantage, eta: float = 200.0) -> Part:
     """PRL: A_t - the sum of (old - reference log-probability) / eta, from the last token of t's segment on."""
     require(eta > 0, f"eta must be above 0, but it is {eta}.")

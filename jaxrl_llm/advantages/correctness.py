@@ -5,11 +5,13 @@ from jax import Array
 
 from jaxrl_llm import masked
 from jaxrl_llm.advantages.base import IGNORES_SHAPING, advantage
+from jaxrl_llm.calls import recorded
 from jaxrl_llm.errors import require
 from jaxrl_llm.parts import Part
 from jaxrl_llm.types import Batch
 
 
+@recorded
 def by_correctness(right: float = 0.1, wrong: float = -1.0) -> Part:
     """A constant for right responses and one for wrong ones: (1, 0) is PSR, (0, -1) NSR and (0.1, -1) W-REINFORCE."""
 
@@ -20,6 +22,7 @@ def by_correctness(right: float = 0.1, wrong: float = -1.0) -> Part:
     return estimate
 
 
+@recorded
 def pass_at_k(k: int = 4, eps: float = 1e-6) -> Part:
     """The standardised advantage of being in a subset of k responses with a right one, averaged over all subsets.
 

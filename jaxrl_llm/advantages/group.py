@@ -9,9 +9,9 @@ from jaxtyping import Bool, Float
 
 from jaxrl_llm import masked, readouts
 from jaxrl_llm.advantages.base import advantage
+from jaxrl_llm.calls import recorded
 from jaxrl_llm.errors import require, unknown
 from jaxrl_llm.parts import Coefficient, Part, coefficient, traits
-from jaxrl_llm.responses import GREEDY_REWARD
 from jaxrl_llm.types import Batch, Score
 
 _CENTRES = (traits.SHIFT_FREE,)
@@ -35,16 +35,19 @@ def standardise(reward: Score, eps: float = 1e-6, ddof: int = 1) -> Float[Array,
     return masked.divide(centre(reward), jnp.sqrt(masked.variance(reward.value, reward.valid, 1, ddof)) + eps)
 
 
+@recorded
 def group_normalised(eps: float = 1e-6, ddof: int = 1) -> Part:
     """A = (R - mean R) / (std R + eps) within each group, as in GRPO. (1, 0, 0, 0) gives (1.5, -0.5, -0.5, -0.5)."""
     return advantage(group_size=2, traits=_STANDARDISES)(lambda batch: standardise(batch.need("reward"), eps, ddof))
 
 
+@recorded
 def group_centred() -> Part:
     """A = R - mean R within each group, as in Dr. GRPO."""
     return advantage(group_size=2, traits=_CENTRES)(lambda batch: centre(batch.need("reward")))
 
 
+@recorded
 def leave_one_out() -> Part:
     """A = R - the mean of the group's other rewards, as in RLOO and LOOP."""
 
@@ -56,6 +59,7 @@ def leave_one_out() -> Part:
     return estimate
 
 
+@recorded
 def batch_scaled(eps: float = 1e-4) -> Part:
     """A = (R - the group's mean) / (the std of the whole batch's rewards + eps), as in Lite-PPO."""
 
@@ -67,6 +71,7 @@ def batch_scaled(eps: float = 1e-4) -> Part:
     return estimate
 
 
+@recorded
 def length_weighted() -> Part:
     """A = R - sum(T R) / sum(T) over the group, where T is a response's length, as in OPO."""
 
@@ -80,17 +85,19 @@ def length_weighted() -> Part:
     return estimate
 
 
+@recorded
 def greedy_baseline() -> Part:
     """A = R - the reward of the greedy response to the same prompt, as in ReMax. 0 if that one is unscored."""
 
     @advantage(requires={traits.GREEDY: "that is its baseline. Set its `responses` to `sampled(greedy=True)`."})
     def estimate(batch: Batch) -> Array:
-        reward, greedy = batch.need("reward"), batch.extras[GREEDY_REWARD]
+        reward, greedy = batch.need("reward"), batch.greedy_reward
         return jnp.where(reward.valid & greedy.valid, reward.value - greedy.value, 0.0)
 
     return estimate
 
 
+@recorded
 def best_of_group(eps: float | None = 1e-6) -> Part:
     """Pass@G for any reward: the best response gets its lead over the second, over std R + eps; all others get 0.
 
@@ -109,6 +116,7 @@ def best_of_group(eps: float | None = 1e-6) -> Part:
     return estimate
 
 
+@recorded
 def component_normalised(weights: Mapping[str, float] | None = None, eps: float = 1e-4) -> Part:
     """GDPO: standardises each reward component in its group, adds them up, and standardises that over the batch.
 
@@ -128,6 +136,7 @@ def component_normalised(weights: Mapping[str, float] | None = None, eps: float 
     return estimate
 
 
+@recorded
 def conditional(metric: str = "entropy", between: Coefficient = 1.0, bias: float = 1.0) -> Part:
     """CANON: A = between * (R - the other half's mean) + (1 - between) * (R - its own half's mean).
 
@@ -157,6 +166,7 @@ def conditional(metric: str = "entropy", between: Coefficient = 1.0, bias: float
     return estimate
 
 
+@recorded
 def across_prompts(eps: float = 1e-6) -> Part:
     """A = the group's mean reward, standardised over the batch's groups. COPO's global advantage."""
 

@@ -11,6 +11,7 @@ from jax import Array
 from jaxrl_llm import masked
 from jaxrl_llm.advantages.base import advantage, as_advantage
 from jaxrl_llm.advantages.group import group_normalised
+from jaxrl_llm.calls import recorded
 from jaxrl_llm.errors import require
 from jaxrl_llm.parts import Part, Transform
 from jaxrl_llm.types import Advantage, Batch
@@ -18,11 +19,13 @@ from jaxrl_llm.types import Advantage, Batch
 _GRPO = group_normalised()
 
 
+@recorded
 def of_component(name: str, inner: Advantage = _GRPO) -> Part:
     """`inner`, as if the reward were this component alone."""
     return as_advantage(inner).seeing(lambda batch: replace(batch, reward=batch.component(name), token_rewards=None))
 
 
+@recorded
 def pareto(objectives: Sequence[str], inner: Advantage = _GRPO) -> Part:
     """PAMA: the least of the objectives' advantages, and at least 0, so only what they all favour is reinforced."""
     require(len(objectives) >= 1 and not isinstance(objectives, str), "Give a list of the objectives' names.")
@@ -30,6 +33,7 @@ def pareto(objectives: Sequence[str], inner: Advantage = _GRPO) -> Part:
     return advantage(*each)(lambda batch: jnp.maximum(jnp.stack([part(batch) for part in each]).min(axis=0), 0))
 
 
+@recorded
 def lagrangian(
     targets: Mapping[str, float],
     inner: Advantage = _GRPO,

@@ -7,6 +7,7 @@ from jax import Array
 
 from jaxrl_llm import masked, readouts
 from jaxrl_llm.advantages.base import advantage, as_advantage
+from jaxrl_llm.calls import recorded
 from jaxrl_llm.errors import require
 from jaxrl_llm.parts import IMPLICIT_PRM, Model, Part, traits
 from jaxrl_llm.types import Advantage, Batch
@@ -14,6 +15,7 @@ from jaxrl_llm.types import Advantage, Batch
 _VARIES = (traits.TOKEN_ADVANTAGES,)
 
 
+@recorded
 def with_implicit_rewards(inner: Advantage, beta: float = 0.05, coef: float = 1.0, model: Model = IMPLICIT_PRM) -> Part:
     """PRIME: A_t + coef * the sum from t on of (G r - the sum of the group's mean r) / (G - 1).
 
@@ -36,6 +38,7 @@ def with_implicit_rewards(inner: Advantage, beta: float = 0.05, coef: float = 1.
     return estimate
 
 
+@recorded
 def with_progress(inner: Advantage, scores: Callable[[Batch], Array], coef: float = 4.0) -> Part:
     """PAV: the tokens of step t get A + coef (q_t - q_(t-1)), with q from `scores`, such as `step_scores()`.
 

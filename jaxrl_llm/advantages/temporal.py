@@ -8,6 +8,7 @@ from jaxtyping import Float
 
 from jaxrl_llm import masked, readouts
 from jaxrl_llm.advantages.base import advantage
+from jaxrl_llm.calls import recorded
 from jaxrl_llm.errors import require
 from jaxrl_llm.parts import POLICY, Model, Part, Transform, traits
 from jaxrl_llm.types import Batch
@@ -22,17 +23,20 @@ def token_rewards(batch: Batch) -> Float[Array, "B G T"]:
     return own + masked.per_token(rest, masked.last(batch.mask))
 
 
+@recorded
 def raw_reward() -> Part:
     """A = R, with no baseline."""
     return advantage()(lambda batch: batch.need("reward").value)
 
 
+@recorded
 def discounted_return(gamma: float = 1.0) -> Part:
     """A_t = r_t + gamma A_(t+1), with no baseline. Whitened, it is REINFORCE++."""
     require(0 <= gamma <= 1, f"gamma must be from 0 to 1, but it is {gamma}.")
     return advantage(traits=_VARIES)(lambda batch: masked.to_go(token_rewards(batch), batch.mask, gamma) * batch.mask)
 
 
+@recorded
 def gae(gamma: float = 1.0, lam: float = 0.95, critic: Model = POLICY) -> Part:
     """A_t = r_t + gamma V_(t+1) - V_t + gamma lam A_(t+1). It also sets `batch.returns` = A + V, the critic's targets.
 
@@ -55,6 +59,7 @@ def gae(gamma: float = 1.0, lam: float = 0.95, critic: Model = POLICY) -> Part:
     return advantage(reads=reads, traits=_VARIES, transforms=(targets,), requires=requires)(estimate)
 
 
+@recorded
 def rank_normalised(items: int = 20, cumulative: bool = False, length_signal: float = 0.1, eps: float = 1e-4) -> Part:
     """Rank-GRPO: each of a list's `items` segments gets its return, standardised over the group at the same rank.
 

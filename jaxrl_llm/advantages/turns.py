@@ -12,9 +12,10 @@ from jaxrl_llm import masked
 from jaxrl_llm.advantages.base import advantage
 from jaxrl_llm.advantages.group import centre, group_normalised, standardise
 from jaxrl_llm.advantages.temporal import gae, token_rewards
+from jaxrl_llm.calls import recorded
 from jaxrl_llm.errors import require
 from jaxrl_llm.parts import POLICY, Model, Part, Transform, traits
-from jaxrl_llm.types import TURN_REWARDS, Advantage, Batch
+from jaxrl_llm.types import Advantage, Batch
 
 _GRPO = group_normalised()
 _BY_TURN = dict(
@@ -31,6 +32,7 @@ class _Turns(NamedTuple):
     """The one that follows the action."""
 
 
+@recorded
 def state_grouped(gamma: float = 0.95, weight: float = 1.0, normalise: bool = False) -> Part:
     """GiGPO: R - its group's mean, + weight * (a turn's return - the mean over the group's turns from the same state).
 
@@ -50,6 +52,7 @@ def state_grouped(gamma: float = 0.95, weight: float = 1.0, normalise: bool = Fa
     return estimate
 
 
+@recorded
 def merged_turns(inner: Advantage = _GRPO, history: int = 3) -> Part:
     """SALT: a group's turns with the same action, result and `history` of turns before get their mean advantage."""
     require(history >= 0, f"The history must be 0 turns or more, not {history}.")
@@ -67,6 +70,7 @@ def merged_turns(inner: Advantage = _GRPO, history: int = 3) -> Part:
     return estimate
 
 
+@recorded
 def turn_normalised(gamma: float = 1.0) -> Part:
     """IGPO's: all of a group's turn rewards are standardised together, and then summed from each turn on."""
 
@@ -80,6 +84,7 @@ def turn_normalised(gamma: float = 1.0) -> Part:
     return estimate
 
 
+@recorded
 def turn_gae(turn_gamma: float = 0.95, gamma: float = 1.0, lam: float = 1.0, critic: Model = POLICY) -> Part:
     """RAGEN's two levels: GAE over the turns' last tokens, and then within each turn, closed by that A + V."""
     require(0 <= turn_gamma <= 1, f"turn_gamma must be from 0 to 1, but it is {turn_gamma}.")
@@ -112,14 +117,14 @@ def _turns(batch: Batch) -> _Turns:
     begins = mask != jnp.pad(mask[..., :-1], ((0, 0), (0, 0), (1, 0)))
     offset = places - jax.lax.cummax(jnp.where(begins, places, 0), axis=2)
     codes = _mixed(_mixed(batch.tokens.astype(jnp.uint32)) + offset.astype(jnp.uint32))
-    count = batch.extras[TURN_REWARDS].shape[-1]
+    count = batch.episode.max_turns
     add = jax.vmap(jax.vmap(lambda values, turn: jax.ops.segment_sum(values, turn, count)))
     action, observation = (add(codes * side, turn) for side in (mask, ~mask & (places < batch.length[..., None])))
     return _Turns(_totals(1.0, batch) > 0, _totals(token_rewards(batch), batch), action, observation)
 
 
 def _totals(values: Array | float, batch: Batch) -> Float[Array, "B G N"]:
-    return masked.segment_totals(values, batch.mask, batch.need("segments"), batch.extras[TURN_REWARDS].shape[-1])
+    return masked.segment_totals(values, batch.mask, batch.need("segments"), batch.episode.max_turns)
 
 
 def _spread(values: Float[Array, "B G N"], batch: Batch) -> Float[Array, "B G T"]:

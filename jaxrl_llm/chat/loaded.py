@@ -17,8 +17,8 @@ from jaxrl_llm.chat.base import ChatModel, Reply, spelling
 from jaxrl_llm.data import Tokenizer
 from jaxrl_llm.data.attachments import images_of, named
 from jaxrl_llm.data.examples import Messages
-from jaxrl_llm.data.framing import as_data, within_text
 from jaxrl_llm.data.image_formats import Placed
+from jaxrl_llm.data.observations import as_data, within_text
 from jaxrl_llm.errors import require
 from jaxrl_llm.models import Policy
 from jaxrl_llm.models.decoder import Decoder
@@ -124,7 +124,7 @@ def _sample(policy: Policy, params: Params, prompts: Prompts, seed: Array, sampl
 def _next_token(policy: Policy, params: Params, prompts: Prompts) -> Float[Array, "B V"]:
     policy = policy.for_sampling
     weights = policy.cast(params)
-    prompts = replace(prompts, images=policy.see(weights, prompts.images))
+    prompts = replace(prompts, images=policy.encode_images(weights, prompts.images))
     last = last_states(policy, weights, prompts)
     return policy.layout.constrain(jax.nn.log_softmax(policy.logits(policy.head(weights), last[:, None])[:, 0]))
 

@@ -13,7 +13,7 @@ from etils import epath
 
 from jaxrl_llm.checkpoints.run_directory import FORMAT
 from jaxrl_llm.errors import UserError
-from jaxrl_llm.parallel import hosts, turns
+from jaxrl_llm.parallel import hosts
 
 
 class CheckpointStore:
@@ -65,8 +65,6 @@ class CheckpointStore:
         """Returns once the arrays are copied off the devices, and writes in the background. `metadata` must be JSON."""
         items = jax.tree.map(_writable, dict(items))
         arguments = ocp.args.Composite(**{name: ocp.args.PyTreeSave(tree) for name, tree in items.items()})
-        if jax.process_count() > 1:  # Orbax then synchronises all devices.
-            turns.settle()
         with self._writing():
             self._manager.save(step, args=arguments, force=True, custom_metadata={"format": FORMAT, **(metadata or {})})
 

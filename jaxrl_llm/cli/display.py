@@ -46,11 +46,6 @@ class Display(Watcher):
             mesh = ", ".join(f"{axis}={size}" for axis, size in mesh_sizes(policy.mesh).items() if size)
             kind = policy.mesh.devices.flat[0].device_kind
             _say(f"Training in {policy.dtype} on {policy.mesh.size} x {kind} ({mesh}).")
-            places: dict[str, Any] = {"sampler": loop.sampler_mesh} | {
-                name: x.place for name, x in loop.step.outposts.items()
-            }
-            for name, place in filter(lambda item: item[1], places.items()):
-                _say(f"The {name} " + ("rests on the host." if isinstance(place, str) else f"has {place.size} more."))
             if step:
                 _say(f"Resuming after step {step}." if step < schedule.steps else f"The run is already at step {step}.")
             self._task = self._bar.add_task("compiling", total=schedule.steps, completed=step)

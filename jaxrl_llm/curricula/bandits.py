@@ -9,11 +9,13 @@ from collections.abc import Callable, Iterator
 import numpy as np
 from scipy.special import softmax
 
+from jaxrl_llm.calls import recorded
 from jaxrl_llm.curricula.base import Curriculum, Results, State
 from jaxrl_llm.curricula.syllabus import Syllabus
 from jaxrl_llm.errors import require
 
 
+@recorded
 def value_bandit(by: str = "", rate: float = 0.5, temperature: float = 0.4) -> Curriculum:
     """SEC's: categories are drawn by softmax(Q / temperature). After a step, the Q of each one that it had moves `rate`
     of the way to its responses' mean |A|. All start at 0."""
@@ -28,6 +30,7 @@ def value_bandit(by: str = "", rate: float = 0.5, temperature: float = 0.4) -> C
     return _bandit(by, temperature, lambda count: np.zeros(count, np.float32), observe, lambda values: values)
 
 
+@recorded
 def confidence_bandit(by: str = "", window: int = 300, temperature: float = 0.1) -> Curriculum:
     """DUMP's: categories are drawn by softmax((m + sqrt(2 ln(N + 1) / (n + 1))) / temperature).
 

@@ -4,11 +4,13 @@ from collections.abc import Callable
 
 import numpy as np
 
+from jaxrl_llm.calls import recorded
 from jaxrl_llm.curricula.base import Curriculum, Examiner, Results, State
 from jaxrl_llm.curricula.syllabus import Syllabus
 from jaxrl_llm.errors import require
 
 
+@recorded
 def by_pass_rate(weight: Callable[[np.ndarray], np.ndarray], floor: float = 0.02, rate: float = 0.5) -> Curriculum:
     """Draws each row in proportion to max(`weight`(p), `floor`), or to 1 until it has been seen.
 
@@ -38,17 +40,20 @@ def by_pass_rate(weight: Callable[[np.ndarray], np.ndarray], floor: float = 0.02
     return Curriculum(lambda syllabus: np.full(len(syllabus), np.nan, np.float32), choose, observe, metrics=metrics)
 
 
+@recorded
 def difficulty_filter(low: float = 0.1, high: float = 0.9, floor: float = 0.02) -> Curriculum:
     """`by_pass_rate`, with the weight 1 for pass rates from `low` to `high`."""
     require(0 <= low <= high <= 1, f"Pass rates need 0 <= low <= high <= 1, but they are {low} and {high}.")
     return by_pass_rate(lambda rates: (rates >= low - 1e-6) & (rates <= high + 1e-6), floor)
 
 
+@recorded
 def prioritised(floor: float = 0.02) -> Curriculum:
     """Kimi k1.5's: `by_pass_rate`, with the weight 1 - p."""
     return by_pass_rate(lambda rates: 1 - rates, floor)
 
 
+@recorded
 def hard_set(pool: int = 256, keep: float = 0.5, phase: int = 32, fewest: int = 32) -> Curriculum:
     """DRIVE's: measures a `pool` of rows, or all for 0, and trains on the share `keep` with the lowest pass rates.
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
+from jaxrl_llm.calls import recorded
 from jaxrl_llm.curricula.base import Curriculum, State
 from jaxrl_llm.curricula.syllabus import Syllabus
 from jaxrl_llm.errors import require, unknown
@@ -11,6 +12,7 @@ from jaxrl_llm.errors import require, unknown
 _CANDIDATES = 10_000
 
 
+@recorded
 def fixed_mixture(weights: Mapping[str, float] | None = None, by: str = "") -> Curriculum:
     """Draws categories by their `weights`, by default all alike. One that is not named is never drawn."""
 
@@ -25,6 +27,7 @@ def fixed_mixture(weights: Mapping[str, float] | None = None, by: str = "") -> C
     return _mixture(by, shares)
 
 
+@recorded
 def pilot_mixture(number: int = 0, by: str = "") -> Curriculum:
     """The mixture with this `number` among the `pilots`."""
 
@@ -36,6 +39,7 @@ def pilot_mixture(number: int = 0, by: str = "") -> Curriculum:
     return _mixture(by, shares)
 
 
+@recorded
 def predicted_mixture(scores: Sequence[float], by: str = "", ridge: float = 1e-3) -> Curriculum:
     """The `best_mixture`, given the held-out `scores` that runs on the `pilots` reached, in their order."""
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from jaxrl_llm.calls import recorded
 from jaxrl_llm.curricula.base import Curriculum, Examiner, Results, State
 from jaxrl_llm.curricula.syllabus import Syllabus
 from jaxrl_llm.errors import require
@@ -10,6 +11,7 @@ _ROUND = 256  # The prompts in one of GAIN-RL's rounds.
 _FEWEST_SPREADS = 7.5  # GSM8K's rows over the authors' spread.
 
 
+@recorded
 def promotion(by: str = "", threshold: float = 0.5, prompts: int = 64) -> Curriculum:
     """SATURN's: trains on one level at a time, from the lowest. After every `prompts` groups of it, it goes on to the
     next if their mean pass rate is at least `threshold`."""
@@ -39,6 +41,7 @@ def promotion(by: str = "", threshold: float = 0.5, prompts: int = 64) -> Curric
     return Curriculum(init, choose, observe, metrics=lambda state, syllabus: {"level": state["level"] + 1})
 
 
+@recorded
 def easy_to_hard(blocks: int = 4, pool: int = 0) -> Curriculum:
     """ADCL's: measures each row's pass rate, and trains on them once from the highest to the lowest, in `blocks`. Just
     before a block, its rows are measured and sorted again.
@@ -72,6 +75,7 @@ def easy_to_hard(blocks: int = 4, pool: int = 0) -> Curriculum:
     return Curriculum(init, choose, measure=measure, metrics=lambda state, _: {"block": state["block"] % blocks + 1})
 
 
+@recorded
 def by_angles(spread: float = 1000.0, weight: float = 8.0, target: float = 0.5) -> Curriculum:
     """GAIN-RL's: sorts the rows by falling `concentration`, and draws places from a bell curve that starts at 0.
 

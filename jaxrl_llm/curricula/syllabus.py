@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from jaxrl_llm.data import Dataset, Example
-from jaxrl_llm.data.spool import View
+from jaxrl_llm.data.disk_list import View
 from jaxrl_llm.errors import UserError, require
 
 T = TypeVar("T")

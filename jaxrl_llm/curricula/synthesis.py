@@ -8,19 +8,21 @@ from dataclasses import replace
 import numpy as np
 
 from jaxrl_llm import chat
+from jaxrl_llm.calls import recorded
 from jaxrl_llm.chat.naming import Named
 from jaxrl_llm.curricula.base import Curriculum, Examiner, Results, State
 from jaxrl_llm.curricula.syllabus import Syllabus
 from jaxrl_llm.curricula.writing import Writer
 from jaxrl_llm.data import Example
+from jaxrl_llm.data.disk_list import View
 from jaxrl_llm.data.examples import find_prompt
-from jaxrl_llm.data.framing import as_data
-from jaxrl_llm.data.spool import View
+from jaxrl_llm.data.observations import as_data
 from jaxrl_llm.errors import require
 
 _log = logging.getLogger(__name__)
 
 
+@recorded
 def from_weaknesses(
     model: Named = None,
     every: int = 100,

@@ -7,9 +7,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
+from jaxrl_llm.calls import recorded
+from jaxrl_llm.data.disk_list import spool
 from jaxrl_llm.data.examples import Example, Messages, Response, Transcript
 from jaxrl_llm.data.responses import SCORE, with_responses
-from jaxrl_llm.data.spool import spool
 from jaxrl_llm.errors import UserError, require, unknown
 
 __all__ = ["attempts_shown", "by_score_gap", "preference_shares", "rewards_in_context"]
@@ -24,6 +25,7 @@ _ATTEMPTS = (
 _log = logging.getLogger(__name__)
 
 
+@recorded
 def by_score_gap(low: float = 0.0, high: float = math.inf, score: str = SCORE) -> Preparation:
     """Keeps the rows in which the highest and the lowest `score` differ by at least `low`, and by less than `high`."""
 
@@ -38,6 +40,7 @@ def by_score_gap(low: float = 0.0, high: float = math.inf, score: str = SCORE) -
     return prepare
 
 
+@recorded
 def attempts_shown(template: str = _ATTEMPTS, model: str = "teacher") -> Preparation:
     """SSB: after the prompt, `model` also sees the row's best and worst response, at `{right}` and `{wrong}`."""
 
@@ -53,6 +56,7 @@ def attempts_shown(template: str = _ATTEMPTS, model: str = "teacher") -> Prepara
     return prepare
 
 
+@recorded
 def rewards_in_context(preference: Mapping[str, float] | None = None, norm: str = "max") -> Preparation:
     """RiC: each response becomes a demonstration whose prompt ends with its standardised scores, as ` <score> 1.3`.
 

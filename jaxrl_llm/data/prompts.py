@@ -13,17 +13,15 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxrl_llm.data.disk_list import View, spool
 from jaxrl_llm.data.examples import Example, Share, each_example
 from jaxrl_llm.data.formatting import Encoded, Formatting, encode_example, within_limits
 from jaxrl_llm.data.image_formats import Placed
 from jaxrl_llm.data.order import index_at, part_at
-from jaxrl_llm.data.spool import View, spool
 from jaxrl_llm.data.tokenizer import Tokenizer
 from jaxrl_llm.errors import require
-from jaxrl_llm.types import STEP_LABELS, Images, Prompts, Stored
-
-IS_CHAT = "is_chat"
-"""The key in a batch's `extras` of whether each prompt went through the chat template."""
+from jaxrl_llm.extras import ANSWER, IS_CHAT, STEP_LABELS
+from jaxrl_llm.types import Images, Prompts, Stored
 
 _BUCKET = 16
 _JSON = json.JSONEncoder(sort_keys=True, default=lambda x: x.tolist() if hasattr(x, "tolist") else str(x))
@@ -126,7 +124,7 @@ class Dataset:
             images = self._images([row.images.get(name, row.images[""]) for row in rows], (size,), "images")
             return Prompts(_stack(tokens, size, width), numbers(map(len, tokens)), numbers(chosen), images=images)
 
-        extras = {"answer": _stack([row.answer for row in rows], size, _bucket(self._survey.sizes["answer"]))}
+        extras = {ANSWER: _stack([row.answer for row in rows], size, _bucket(self._survey.sizes["answer"]))}
         extras[IS_CHAT] = numbers(row.is_chat for row in rows) > 0
         if self._survey.sizes["labels"]:
             extras[STEP_LABELS] = self._labels(rows, size)

@@ -8,14 +8,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from jaxrl_llm.data import catalogues, json_files, tables, text_files
+from jaxrl_llm.data import json_files, tables, text_files, tfds_and_hub
 from jaxrl_llm.data.attachments import VIDEO_FRAMES
+from jaxrl_llm.data.disk_list import spool
 from jaxrl_llm.data.examples import ANSWER_COLUMNS, PROMPT_COLUMNS, Example, Share, each_example, from_row
-from jaxrl_llm.data.spool import spool
 from jaxrl_llm.data.text_files import Rows
 from jaxrl_llm.errors import UserError, require
 
-_CATALOGUES = {"tfds": catalogues.from_tfds, "hf": catalogues.from_hugging_face}
+_CATALOGUES = {"tfds": tfds_and_hub.from_tfds, "hf": tfds_and_hub.from_hugging_face}
 _HEADERS = (*PROMPT_COLUMNS, "completion", "chosen", "messages", "text")
 _WEIGHT = re.compile(r"(.+)@(-?[\d.]+(?:e-?\d+)?)")
 

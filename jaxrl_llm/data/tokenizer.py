@@ -14,7 +14,7 @@ from jaxrl_llm.data.images import Image
 from jaxrl_llm.data.json_files import read_json
 from jaxrl_llm.data.vocabularies import JsonVocabulary, SentencePieceVocabulary, Vocabulary
 from jaxrl_llm.errors import UserError, require
-from jaxrl_llm.pages import Spelling
+from jaxrl_llm.types import Spelling
 
 
 @dataclass(frozen=True, eq=False)

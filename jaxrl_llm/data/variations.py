@@ -7,9 +7,10 @@ import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from jaxrl_llm.calls import recorded
+from jaxrl_llm.data.disk_list import spool
 from jaxrl_llm.data.examples import Example, Response, is_conversation
 from jaxrl_llm.data.preparations import Examples, Preparation, extended
-from jaxrl_llm.data.spool import spool
 from jaxrl_llm.errors import require
 from jaxrl_llm.verifiers.text import gold_option, options_of
 
@@ -19,6 +20,7 @@ SHUFFLED = "shuffled"
 """The name of the context in which a question's options have another order."""
 
 
+@recorded
 def gold_as_response(before: str = " ") -> Preparation:
     """Makes each row's gold answer, after the text `before`, its one stored response. RLPR and DRO score that."""
 
@@ -29,6 +31,7 @@ def gold_as_response(before: str = " ") -> Preparation:
     return lambda training, evaluation: (spool(map(change, training)), evaluation)
 
 
+@recorded
 def with_rewrites(column: str = "rewrite") -> Preparation:
     """Co-Reward's: after each row comes the same one with the prompt in `column`. Draw them with `data.bundle=2`."""
 
@@ -43,6 +46,7 @@ def with_rewrites(column: str = "rewrite") -> Preparation:
     return lambda training, evaluation: (spool(x for example in training for x in both(example)), evaluation)
 
 
+@recorded
 def with_options(request: str = 'End with "Answer:" and the letter.') -> Preparation:
     """Lists the column `choices` after the question, by letter.
 
@@ -83,6 +87,7 @@ def with_options(request: str = 'End with "Answer:" and the letter.') -> Prepara
     return lambda training, evaluation: (spool(map(change, training)), spool(map(change, evaluation)))
 
 
+@recorded
 def in_directions(
     names: Sequence[str] = ("helpfulness", "verbosity"), low: float = -45.0, high: float = 0.0
 ) -> Preparation:

@@ -4,12 +4,10 @@ from jaxrl_llm.envs import tools
 from jaxrl_llm.envs.countdowns import countdown
 from jaxrl_llm.envs.evidence import StepSearch
 from jaxrl_llm.envs.facts import lookup
-from jaxrl_llm.envs.formulas import sat
 from jaxrl_llm.envs.grids import Grid, frozen_lake, sokoban
-from jaxrl_llm.envs.islanders import knights_and_knaves
+from jaxrl_llm.envs.knights_puzzles import knights_and_knaves
 from jaxrl_llm.envs.memories import MemoryBank
 from jaxrl_llm.envs.passages import passage_scores, ranking, relevance
-from jaxrl_llm.envs.phrases import translation
 from jaxrl_llm.envs.pictures import (
     boxes_and_charts,
     click_button,
@@ -21,12 +19,14 @@ from jaxrl_llm.envs.pictures import (
 )
 from jaxrl_llm.envs.puzzles import jigsaw, rotation
 from jaxrl_llm.envs.routing import Router
-from jaxrl_llm.envs.shops import shop
+from jaxrl_llm.envs.sat_puzzles import sat
 from jaxrl_llm.envs.snippets import programs
+from jaxrl_llm.envs.sql_shop import shop
 from jaxrl_llm.envs.sudokus import sudoku
 from jaxrl_llm.envs.sums import arithmetic, arithmetic_choices
 from jaxrl_llm.envs.tasks import Task, task
 from jaxrl_llm.envs.tool_use import Tools
+from jaxrl_llm.envs.translation_task import translation
 from jaxrl_llm.envs.users import SimulatedUser
 from jaxrl_llm.envs.wrappers import Gymnasium, TryAgain
 

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxrl_llm import chat
+from jaxrl_llm.calls import recorded
 from jaxrl_llm.chat.naming import Named
 from jaxrl_llm.data import Example, Image, Video
 from jaxrl_llm.data.attachments import images_of, labelled
@@ -41,6 +42,7 @@ _LONGEST_NUMBER_BITS = 10_000
 _NARROWEST_CROP = 50
 
 
+@recorded
 def python(sandbox: Sandbox = _SANDBOX) -> Callable[[str], str]:
     """Each call gets a new sandbox, so nothing is kept between them."""
 
@@ -57,6 +59,7 @@ def python(sandbox: Sandbox = _SANDBOX) -> Callable[[str], str]:
     return python
 
 
+@recorded
 def calculator() -> Callable[[str], str]:
     """Exact where it can be. The expression is parsed, never run."""
 
@@ -86,6 +89,7 @@ def calculator() -> Callable[[str], str]:
     return calculator
 
 
+@recorded
 def search(corpus: str = "", url: str = "", count: int = 3, numbered: bool = False) -> Callable[..., str]:
     """BM25 over the rows of `corpus`, which have a `text` or `contents`, or else over each row's own `documents`.
 
@@ -109,6 +113,7 @@ def search(corpus: str = "", url: str = "", count: int = 3, numbered: bool = Fal
     return search
 
 
+@recorded
 def ask_model(
     model: Named = None, name: str = "ask", description: str = "Asks another language model.", max_tokens: int = 256
 ) -> Callable[[str], str]:
@@ -126,6 +131,7 @@ def ask_model(
     return ask
 
 
+@recorded
 def sqlite(path: str = "", timeout_s: float = 10.0, rows: int = 20) -> Callable[..., str]:
     """Read-only, on the file `path`, or the one that a row's `database` names in that folder."""
 
@@ -156,6 +162,7 @@ def notes() -> list[Callable[..., str]]:
     return [remember, recall]
 
 
+@recorded
 def zoom(size: int = 0) -> Callable[..., Image]:
     """Crops the prompt's first image at its full resolution, and scales the crop's longer side to `size`, if given.
 
@@ -178,6 +185,7 @@ def zoom(size: int = 0) -> Callable[..., Image]:
     return zoom
 
 
+@recorded
 def frames(count: int = 8) -> Callable[..., list[str | Image]]:
     """`count` evenly spaced frames from a stretch of the row's `video`."""
     require(count >= 1, f"The count of frames must be at least 1, but it is {count}.")

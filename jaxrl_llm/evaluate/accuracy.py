@@ -10,17 +10,18 @@ import jax
 import numpy as np
 
 from jaxrl_llm import rollout
+from jaxrl_llm.core.generation import Generation
+from jaxrl_llm.core.gradient import Learner
 from jaxrl_llm.data import Dataset, Example, Formatting
 from jaxrl_llm.errors import require
 from jaxrl_llm.models import Policy
-from jaxrl_llm.parallel import hosts
 from jaxrl_llm.parts import POLICY
 from jaxrl_llm.rewards import Reward
 from jaxrl_llm.rewards.base import Values
 from jaxrl_llm.rewards.hosted import Progress
+from jaxrl_llm.runtime.collectors import Collector, Draws, Jitted, OnHost, Request, Round
 from jaxrl_llm.strategies import Strategy
-from jaxrl_llm.strategies.directing import Director, numbered
-from jaxrl_llm.types import SPAN_REWARDS, TURN_REWARDS, Params, Prompts, Rollout, Stop
+from jaxrl_llm.types import Params, Rollout, Stop
 
 RESPONSES_AT_ONCE = 256
 _PIXEL_BYTES = 2**28
@@ -87,23 +88,20 @@ class Evaluator:
         formatting: Formatting | None = None,
         device_values: Callable[[Mapping[str, Params], Rollout], Values] | None = None,
     ) -> None:
-        values = device_values or (lambda weights, sampled: reward.device_values(sampled))
-        self._policy, self._reward, self._dataset, self._samples = policy, reward, dataset, sampling.group_size
-
-        def answer(weights: Mapping[str, Params], prompts: Prompts, key: jax.Array) -> tuple[Rollout, Values]:
-            sampled = rollout.sample(policy, weights[POLICY.name], prompts, key, sampling, episodes=episodes)
-            return policy.layout.constrain((sampled, values(weights, sampled)))
-
-        def scored(values: Values, sampled: Rollout) -> list[jax.Array]:
-            total, components = reward.scores(values, sampled)
-            return [jax.numpy.where(x.valid, x.value, math.nan) for x in (reward.outcome(components), total)]
-
-        self._answer, self._values, self._scored = jax.jit(answer), jax.jit(values), jax.jit(scored)
-        self._director, self._key = None, jax.random.key(seed)
-        if (episodes and episodes.on_host) or (strategy and strategy.answers_on_host):
-            policies, alone = {**(models or {}), POLICY.name: policy}, dataclasses.replace(sampling, group_size=1)
-            self._director = Director(policies, strategy, episodes, alone, reward, formatting or Formatting(), True)
-        pixels = dataset.image_bytes * (self._samples if self._director else 1)
+        self._dataset = dataset
+        self._samples = sampling.group_size
+        self._tokenizer = policy.tokenizer
+        self._key_data = np.asarray(jax.random.key_data(jax.random.key(seed)))
+        learner = Learner(policy, models={name: x for name, x in (models or {}).items() if name != POLICY.name})
+        scorer = device_values or (lambda weights, sampled: reward.device_values(sampled))
+        generation = Generation(learner, reward, sampling, episodes=episodes, scorer=scorer)
+        self._on_host = bool((episodes and episodes.on_host) or (strategy and strategy.answers_on_host))
+        self._collect: Collector = Jitted(generation)
+        if self._on_host:  # A strategy gives one answer for each row, so a prompt is repeated for each sample.
+            alone = dataclasses.replace(sampling, group_size=1)
+            generation = dataclasses.replace(generation, sampling=alone, strategy=strategy)
+            self._collect = OnHost(generation, formatting or Formatting(), answers=True)
+        pixels = dataset.image_bytes * (self._samples if self._on_host else 1)
         self.batch_size = max(min(len(dataset), RESPONSES_AT_ONCE // self._samples, _PIXEL_BYTES // (pixels or 1)), 1)
         """In prompts."""
 
@@ -115,28 +113,22 @@ class Evaluator:
         self, params: Params, others: Mapping[str, Params] | None = None, start: int = 0
     ) -> Iterator[list[Answer]]:
         """The same answers, a batch at a time, from the prompt `start` on."""
-        dataset, size, progress = self._dataset, self.batch_size, Progress(policy=(self._policy, params))
-        tokenizer, weights = self._policy.tokenizer, {**(others or {}), POLICY.name: params}
+        dataset, size = self._dataset, self.batch_size
+        weights = {**(others or {}), POLICY.name: params}
         require(start % size == 0 or start == len(dataset), f"`start` must be a multiple of the batch size, {size}.")
-
-        def score(sampled: Rollout, rows: Sequence[Example]) -> Values:
-            return self._reward.all_values(self._values(weights, sampled), numbered(sampled), tokenizer, rows, progress)
-
         for first in range(start, len(dataset), size):
-            indices, key = range(first, min(first + size, len(dataset))), jax.random.fold_in(self._key, first)
+            indices = range(first, min(first + size, len(dataset)))
             rows = np.repeat(indices, self._samples).tolist()
-            if self._director:  # A strategy gives one answer a row.
-                prompts = dataset.batch(rows, size * self._samples)
-                sampled, values, *_ = self._director(weights, prompts, dataset.examples, key, score)
-            else:
-                sampled, values = hosts.fetch(self._answer(weights, dataset.batch(indices, size), key))
-                values = self._reward.all_values(values, sampled, tokenizer, dataset.examples, progress)
-            outcome, reward = jax.device_get(self._scored(values, sampled))
-            reward = reward + sum(
-                sampled.extras[x].sum(axis=-1) for x in (TURN_REWARDS, SPAN_REWARDS) if x in sampled.extras
-            )
-            logprob = np.sum(sampled.logprobs * sampled.written, -1) / np.maximum(sampled.written.sum(axis=-1), 1)
-            columns = sampled.length, outcome, reward, logprob, sampled.stop == Stop.TOKEN_LIMIT.value
-            texts = (text for group in rollout.completions(tokenizer, sampled) for text in group)
-            found = zip(rows, texts, *(np.ravel(x).tolist() for x in columns), strict=False)
-            yield [Answer(dataset.examples[row], *rest) for row, *rest in found]
+            prompts = dataset.batch(rows, size * self._samples) if self._on_host else dataset.batch(indices, size)
+            request = Request(weights, Draws.only(prompts, dataset.examples), self._key_data, first, 0, Progress())
+            yield self._answers(rows, self._collect(request).rounds[0])
+
+    def _answers(self, rows: Sequence[int], sampled: Round) -> list[Answer]:
+        responses = sampled.rollout
+        written = np.maximum(responses.written.sum(axis=-1), 1)
+        logprob = np.sum(responses.logprobs * responses.written, axis=-1) / written
+        is_truncated = responses.stop == Stop.TOKEN_LIMIT.value
+        columns = responses.length, sampled.outcome, sampled.reward, logprob, is_truncated
+        texts = (text for group in rollout.completions(self._tokenizer, responses) for text in group)
+        fields = zip(rows, texts, *(np.ravel(x).tolist() for x in columns), strict=False)  # The rest is padding.
+        return [Answer(self._dataset.examples[row], *rest) for row, *rest in fields]

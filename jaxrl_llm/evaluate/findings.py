@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-Records = Sequence[Mapping[str, Any]]
+Logs = Sequence[Mapping[str, Any]]
 
 _FEWEST_STEPS = 5
 
@@ -17,7 +17,7 @@ class Finding(NamedTuple):
     text: str
 
 
-def findings(metrics: Records, evaluations: Records) -> list[Finding]:
+def findings(metrics: Logs, evaluations: Logs) -> list[Finding]:
     found = []
     for stage, run in itertools.groupby(metrics, lambda record: record.get("stage")):
         steps = list(run)
@@ -27,7 +27,7 @@ def findings(metrics: Records, evaluations: Records) -> list[Finding]:
     return found
 
 
-def _of_stage(steps: Records, evaluations: Records) -> Iterator[tuple[str, str]]:
+def _of_stage(steps: Logs, evaluations: Logs) -> Iterator[tuple[str, str]]:
     def ends(key: str) -> tuple[float, float]:
         values = [x[key] for x in steps if x.get(key) is not None]
         size = -(-len(values) // 5)

@@ -1,18 +1,18 @@
 """Language models as judges: `Judge` and its `questions`, the rewards made of them, and data to train one on."""
 
 from jaxrl_llm import verifiers
-from jaxrl_llm.judges import lessons as lessons
 from jaxrl_llm.judges import questions
+from jaxrl_llm.judges import training_data as training_data
 from jaxrl_llm.judges.asking import Judge
 from jaxrl_llm.judges.comparative import against_random, all_pairs, judge_group, judge_pair, tournament
 from jaxrl_llm.judges.contests import knockout, pairwise_advantages
 from jaxrl_llm.judges.evidence import chained_share, evidence_chain
-from jaxrl_llm.judges.lessons import as_comparisons, as_scorings, as_verdicts
 from jaxrl_llm.judges.pointwise import consistent, judge, judge_rating, judge_reference, judge_steps, principle
 from jaxrl_llm.judges.questions import Question
 from jaxrl_llm.judges.rubrics import Criterion, nuggets, rubric, rubric_score
 from jaxrl_llm.judges.rules import extract_rules
-from jaxrl_llm.rewards.lifting import lifted
+from jaxrl_llm.judges.training_data import as_comparisons, as_scorings, as_verdicts
+from jaxrl_llm.rewards.from_verifier import lifted
 
 best_scored = lifted(verifiers.best_scored, "correct")
 right_verdict = lifted(verifiers.right_verdict)

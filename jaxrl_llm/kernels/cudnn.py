@@ -4,7 +4,6 @@ JAX's public function rounds the log-sum-exp and offers no backward pass of its 
 primitives. Binding them asks nothing of a device, so a program for a GPU also compiles on a machine that has none.
 """
 
-import inspect
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +13,7 @@ from jax import Array
 from jax.custom_batching import sequential_vmap
 from jaxtyping import Bool, Float
 
+from jaxrl_llm import jax_internals
 from jaxrl_llm.kernels.backends import Backend, round_up
 from jaxrl_llm.kernels.matmul import contract
 from jaxrl_llm.kernels.softmax import Partial
@@ -104,8 +104,7 @@ def _cudnn_forward(
     bias: Float[Array, "R 1 T T"],
 ) -> tuple[Float[Array, "R heads T H"], Float[Array, "R heads T"]]:
     """The output in the query's type, and the log-sum-exp of each query's scores in float32."""
-    from jax._src.cudnn.fused_attention_stablehlo import _dot_product_attention_fwd_p as primitive
-
+    primitive = jax_internals.cudnn_attention().forward
     output, logsumexp = primitive.bind(query, key, value, bias, *_unused_operands(), is_training=True, **_settings())
     return output, logsumexp
 
@@ -115,8 +114,7 @@ def _cudnn_backward(
     query: Array, key: Array, value: Array, bias: Array, logsumexp: Array, output: Array, d_output: Array
 ) -> tuple[Array, Array, Array]:
     """The gradients of query, key and value, for a softmax that has this `logsumexp` and gave this `output`."""
-    from jax._src.cudnn.fused_attention_stablehlo import _dot_product_attention_bwd_p as primitive
-
+    primitive = jax_internals.cudnn_attention().backward
     operands = (query, key, value, bias, *_unused_operands(), logsumexp, output, d_output)
     d_query, d_key, d_value = primitive.bind(*operands, **_settings())
     return d_query, d_key, d_value
@@ -128,21 +126,14 @@ def _unused_operands() -> list[Array]:
 
 
 def _settings() -> dict[str, Any]:
-    from jax._src.cudnn import fused_attention_stablehlo as fused
-
-    settings: dict[str, Any] = dict(
+    return dict(
         scale=1.0,
         seed=0,
         dropout_rate=0.0,
         variadic_args=(True, False),  # There is a bias, and it needs no gradient.
-        mask_type=fused.MaskType.NO_MASK,
-        layout=fused.AttentionLayout.BNTH.value,
         sliding_window_length=None,
+        **jax_internals.cudnn_attention().plain_settings,
     )
-    # Newer versions of JAX can apply a function to the scores, and must be told that there is none.
-    if "score_mod_jaxpr" in inspect.signature(fused._dot_product_attention_fwd_cuda_lowering).parameters:
-        settings.update(score_mod_name=None, score_mod_jaxpr=None)
-    return settings
 
 
 def _interpreted_forward(query: Array, key: Array, value: Array, bias: Array) -> tuple[Array, Array]:

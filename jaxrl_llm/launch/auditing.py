@@ -9,7 +9,7 @@ from typing import Any
 from jaxrl_llm.data import Example, Response, read_examples, with_responses
 from jaxrl_llm.errors import require
 from jaxrl_llm.evaluate.audit import audit
-from jaxrl_llm.launch.rewarding import reward_maker
+from jaxrl_llm.launch.reward_config import reward_maker
 
 
 def audit_file(

@@ -19,22 +19,22 @@ from ml_collections import ConfigDict
 
 from jaxrl_llm import chat, models
 from jaxrl_llm.checkpoints import Log, RunDirectory
+from jaxrl_llm.core.prepare import ModelProbe
 from jaxrl_llm.data import Dataset, Example, read_examples
 from jaxrl_llm.data.attachments import named
 from jaxrl_llm.data.contexts import reference_shown
 from jaxrl_llm.errors import UserError, require
 from jaxrl_llm.evaluate import Answer, Evaluation, Evaluator, leaked
-from jaxrl_llm.launch import parts, resume, stages
+from jaxrl_llm.launch import builders, resume, stages
 from jaxrl_llm.launch.algorithms import make_algorithm
 from jaxrl_llm.launch.config import assign, default_config, flatten, load_config
-from jaxrl_llm.launch.rewarding import make_task, reward_maker, reward_makers
+from jaxrl_llm.launch.reward_config import make_task, reward_maker, reward_makers
 from jaxrl_llm.launch.sources import held_out_split, training_rows
 from jaxrl_llm.launch.trained import load_any, load_run, run_of
 from jaxrl_llm.parts import POLICY, Model
 from jaxrl_llm.rewards import Reward, combined
 from jaxrl_llm.rollout import Environment, Sampling
 from jaxrl_llm.train import Learner
-from jaxrl_llm.train.preparation import Models
 from jaxrl_llm.types import Params
 
 _FIELDS = [field.name for field in dataclasses.fields(Answer)][1:]
@@ -61,7 +61,7 @@ def evaluate_models(
     temperature = own.eval_temperature if is_greedy else own.eval_temperature or own.temperature
     require(samples == 1 or temperature > 0, "At temperature 0 all samples are the same. Raise --temperature.")
     shared = {key: own[key] for key in ("max_new_tokens", "top_k", "top_p", "stop_ids")}
-    sampling = Sampling(samples, temperature=temperature, **shared, **parts.sampler_speed(own))
+    sampling = Sampling(samples, temperature=temperature, **shared, **builders.sampler_speed(own))
     task = _Task(configs, run, prompts, best_by)
     return [task.evaluate(source, sampling, Path(output).expanduser()) for source in sources]
 
@@ -87,7 +87,7 @@ class _Task:
         self._config, self._run, self._best_by = configs[-1], run, best_by
         config, self._task = self._config, make_task(self._config)
         is_open = flatten(config.mesh) | {"topology": ""} == flatten(default_config().mesh)
-        self._mesh, self._algorithm = None if is_open else parts.plain_mesh(config), make_algorithm(config)
+        self._mesh, self._algorithm = None if is_open else builders.plain_mesh(config), make_algorithm(config)
         self._make_reward = reward_makers(config, self._task)[1]
         self._reward(None)
         held = run.read_manifest()["data"][-1]["held_out_rows"] if run else 0
@@ -121,12 +121,12 @@ class _Task:
 
     def _reward(self, tokenizer: Any) -> Reward:
         """Its outcome says what is right, and its total what is best."""
-        judge, config = self._make_reward(tokenizer), self._config
+        eval_reward, config = self._make_reward(tokenizer), self._config
         if not self._best_by:
-            return judge
+            return eval_reward
         helper, auto = chat.Local(config.model.name, config.model.dtype), self._task and self._task.reward
         chooser = reward_maker(self._best_by, "best_by", config.reward_timeout, auto, helper)(tokenizer)
-        return combined(lambda right, best: best, judge, chooser.renamed("best_by/{}".format))
+        return combined(lambda right, best: best, eval_reward, chooser.renamed("best_by/{}".format))
 
     def _helper(self, model: Model) -> tuple[models.Policy, Params]:
         dtype, source = self._config.model.dtype, model.source or self._config.models.get(model.name)
@@ -138,7 +138,7 @@ class _Task:
     def evaluate(self, source: str, sampling: Sampling, output: Path) -> Evaluation:
         config, strategy, rows = self._config, self._algorithm.strategy, self._rows
         policy, params = load_any(source, config.model.dtype, self._mesh, config.model.image_size)
-        reward, formatting = self._reward(policy.tokenizer), parts.make_formatting(config)
+        reward, formatting = self._reward(policy.tokenizer), builders.make_formatting(config)
         roles = [role.model for role in strategy.roles] if strategy and strategy.answers_on_host else []
         helpers = {x.name: self._helper(x) for x in (*reward.models, *roles) if x.name != POLICY.name}
         policies, others = ({name: pair[side] for name, pair in helpers.items()} for side in (0, 1))
@@ -158,7 +158,9 @@ class _Task:
             strategy=strategy,
             models=policies,
             formatting=formatting,
-            device_values=lambda weights, x: reward.device_values(x, Models(learner, weights[POLICY.name], weights)),
+            device_values=lambda weights, x: reward.device_values(
+                x, ModelProbe(learner, weights[POLICY.name], weights)
+            ),
         )
         settings = {key: value for key, value in resume.settings(config).items() if _DECIDE.fullmatch(key)}
         settings.pop("model.name")

@@ -57,7 +57,7 @@ NAMES = (
             transforms,
             variations,
             envs.tools,
-            judges.lessons,
+            judges.training_data,
         )
         for name in module.__all__
     }

@@ -12,12 +12,13 @@ from ml_collections import ConfigDict
 
 from jaxrl_llm.errors import UserError, require
 from jaxrl_llm.evaluate.accuracy import RESPONSES_AT_ONCE
+from jaxrl_llm.extras import ANSWER, STEP_LABELS
 from jaxrl_llm.kernels import round_up
-from jaxrl_llm.launch import parts, stages
+from jaxrl_llm.launch import builders, stages
 from jaxrl_llm.launch.algorithms import make_algorithm
-from jaxrl_llm.launch.casting import cast, check_places, places_for, with_rewards
 from jaxrl_llm.launch.config import assign, flatten
-from jaxrl_llm.launch.rewarding import make_task, reward_makers
+from jaxrl_llm.launch.reward_config import make_task, reward_makers
+from jaxrl_llm.launch.stage_models import assign_models, check_places, places_for, with_rewards
 from jaxrl_llm.models import Policy, heads
 from jaxrl_llm.models.decoder import Decoder
 from jaxrl_llm.models.towers import make_tower
@@ -27,9 +28,9 @@ from jaxrl_llm.plan.report import Plan
 from jaxrl_llm.plan.slices import Slice
 from jaxrl_llm.plan.workload import Workload
 from jaxrl_llm.rewards import Reward
+from jaxrl_llm.runtime.placement import HOST
 from jaxrl_llm.train import Algorithm, Step, make_step
-from jaxrl_llm.train.outposts import HOST
-from jaxrl_llm.types import STEP_LABELS, Prompts, Stored
+from jaxrl_llm.types import Prompts, Stored
 
 _ANSWER_BYTES = 16
 
@@ -57,7 +58,7 @@ def rank(config: ConfigDict, target: Slice, devices: list[jax.Device] | None = N
     each = sum(x.process_index == 0 for x in devices) // target.count or 1
     samplers: list[dict] = [{}] + [
         {"placement.sampler": x, "staleness": config.staleness or 1}
-        for x in (*(each * n // 4 for n in (1, 2, 3)), parts.HALF)
+        for x in (*(each * n // 4 for n in (1, 2, 3)), builders.HALF)
     ]
     others: list[dict] = [{}] + [
         dict.fromkeys((f"placement.{x}" for x in models), place) for place in (HOST, 1) if models
@@ -95,15 +96,15 @@ def _changed(config: ConfigDict, changes: dict[str, Any]) -> ConfigDict:
 
 def workloads(config: ConfigDict, devices: list[jax.Device], capacity: int | None = None) -> list[Workload]:
     """Each stage's, sized by count. `capacity` takes the place of the devices' own."""
-    found, options = stages.split(config), parts.model_options(flatten(config))
+    found, options = stages.split(config), builders.model_options(flatten(config))
     tokenizer = shapes.stand_in_tokenizer(shapes.read_shape(config.model.name).vocab_size)
     rewards = [[make(tokenizer) for make in reward_makers(x.config, make_task(x.config))] for x in found]
     algorithms = [with_rewards(make_algorithm(x.config), *own) for x, own in zip(found, rewards, strict=True)]
-    algorithms = [x.algorithm for x in cast(found, algorithms)]
+    algorithms = [x.algorithm for x in assign_models(found, algorithms)]
     check_places(config.placement, algorithms)
 
     def create(name: str, value_head: bool, lora: Any = None, train_tower: bool = False, image_size: int = 0) -> Policy:
-        network, mesh = Decoder(shapes.read_shape(name), lora), parts.plain_mesh(config, devices)
+        network, mesh = Decoder(shapes.read_shape(name), lora), builders.plain_mesh(config, devices)
         policy = Policy.create(network, tokenizer, config.model.dtype, mesh, config.speed.kernels, value_head)
         if sight := shapes.read_sight(name):
             sight = sight.limited(image_size) if image_size else sight
@@ -113,8 +114,8 @@ def workloads(config: ConfigDict, devices: list[jax.Device], capacity: int | Non
 
     options["value_head"] |= any(x.needs_value_head for x in algorithms)
     policy = create(config.model.name, **options)
-    policy = policy.on(parts.make_mesh(config, parts.choose_axes(config, policy, devices), devices))
-    sampler, places = parts.make_places(config, policy.mesh, devices)
+    policy = policy.on(builders.make_mesh(config, builders.choose_axes(config, policy, devices), devices))
+    sampler, places = builders.make_places(config, policy.mesh, devices)
 
     def other(model: Model) -> Policy:
         own, head = create(model.source, model.value_head), heads.read(shapes.read_config(model.source), model.scores)
@@ -122,9 +123,13 @@ def workloads(config: ConfigDict, devices: list[jax.Device], capacity: int | Non
 
     def workload(stage: stages.Stage, algorithm: Algorithm, reward: Reward) -> Workload:
         own = stage.config
-        parts.make_schedule(stage, profile=False)
+        builders.make_schedule(stage, profile=False)
         others = {name: other(model) for name, model in algorithm.other_models.items() if model.source}
-        settings = parts.make_optimizer(own), parts.make_sampling(own, algorithm), parts.make_microbatching(own)
+        settings = (
+            builders.make_optimizer(own),
+            builders.make_sampling(own, algorithm),
+            builders.make_microbatching(own),
+        )
         step = make_step(policy, algorithm, reward, *settings, others, None, places_for(algorithm, places))
         evaluates = bool(own.eval_every) and algorithm.objective.uses_policy
         evaluated = min(own.eval_prompts, RESPONSES_AT_ONCE) * evaluates
@@ -144,7 +149,7 @@ def _largest_batch(config: ConfigDict, step: Step) -> Prompts:
     def zeros(dtype: Any, *shape: int) -> Any:
         return np.zeros((config.prompts_per_step, *shape), dtype)
 
-    width, extras, stored = round_up(config.data.max_prompt_tokens, 16), {"answer": zeros("u1", _ANSWER_BYTES)}, None
+    width, extras, stored = round_up(config.data.max_prompt_tokens, 16), {ANSWER: zeros("u1", _ANSWER_BYTES)}, None
     if step.algorithm.reads_stored:
         size = step.sampling.group_size, round_up(config.data.max_response_tokens, 16)
         rewards = dict.fromkeys(["reward", "score"], zeros("f4", size[0]))
@@ -153,4 +158,4 @@ def _largest_batch(config: ConfigDict, step: Step) -> Prompts:
     sight = step.policy.tokenizer.image_format
     images = sight.stack([], (config.prompts_per_step,), sight.room(width)) if sight else None
     bare = Prompts(zeros("i4", width), zeros("i4"), zeros("i4"), images=images)
-    return replace(bare, extras=extras, stored=stored, contexts=dict.fromkeys(step.references, bare))
+    return replace(bare, extras=extras, stored=stored, contexts=dict.fromkeys(step.generation.references, bare))

@@ -1,7 +1,5 @@
 """What may change when a run is resumed."""
 
-import dataclasses
-import inspect
 import json
 import re
 from collections.abc import Mapping
@@ -12,7 +10,7 @@ from ml_collections import ConfigDict
 
 from jaxrl_llm.errors import require
 from jaxrl_llm.launch.config import convert, default_config, flatten
-from jaxrl_llm.parts import Part
+from jaxrl_llm.launch.part_text import matches_format_1, spelled
 
 # These say how long a run goes on, what it writes and how its work is laid out, and not what it learns. The data may
 # move, since its content is compared instead.
@@ -34,29 +32,27 @@ def is_layout(key: str) -> bool:
 
 def settings(config: ConfigDict) -> dict[str, Any]:
     """The config as run.json holds it, with folders and files named absolutely."""
-    flat: dict[str, Any] = (
-        flatten(config) | {"stages": len(config.stages)} | flatten(dict(enumerate(config.stages)), "stages.")
-    )
+    flat = _all_keys(config)
     for key in filter(is_path, flat):
         if flat[key] and (path := Path(flat[key]).expanduser()).exists():
             flat[key] = str(path.resolve())
-    return json.loads(json.dumps(flat, default=_spelled))
+    return json.loads(json.dumps(flat, default=spelled))
 
 
-def _spelled(value: Any, depth: int = 8) -> str:
-    """A part by the names of its functions and the values that they enclose, the same in every process."""
-    if isinstance(value, Part):
-        return _spelled(value.function, depth)
-    if inspect.isfunction(value):
-        enclosed = inspect.getclosurevars(value).nonlocals if depth else {}
-        return f"{value.__qualname__}({', '.join(f'{k}={_spelled(v, depth - 1)}' for k, v in enclosed.items())})"
-    if isinstance(value, list | tuple):
-        return f"[{', '.join(_spelled(item, depth) for item in value)}]"
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return type(value).__name__ + _spelled(list(vars(value).values()), depth)
-    return re.sub(
-        r" at 0x[0-9a-f]+", "", repr(sorted(value, key=repr) if isinstance(value, set | frozenset) else value)
-    )
+def _all_keys(config: ConfigDict) -> dict[str, Any]:
+    return flatten(config) | {"stages": len(config.stages)} | flatten(dict(enumerate(config.stages)), "stages.")
+
+
+def _is_same_object(stored: Any, given: Any) -> bool:
+    """Whether a run of format 1 stored this value, if it is a part or holds some."""
+    if isinstance(given, list | tuple):
+        return isinstance(stored, list) and len(stored) == len(given) and all(map(_is_same_object, stored, given))
+    if isinstance(given, dict):
+        is_alike = isinstance(stored, dict) and stored.keys() == given.keys()
+        return is_alike and all(_is_same_object(stored[key], given[key]) for key in given)
+    if isinstance(given, bool | int | float | str | None):
+        return stored == given
+    return isinstance(stored, str) and matches_format_1(stored, given)
 
 
 def with_defaults(stored: Mapping[str, Any]) -> dict[str, Any]:
@@ -66,6 +62,9 @@ def with_defaults(stored: Mapping[str, Any]) -> dict[str, Any]:
 
 def check_same_meaning(stored: Mapping[str, Any], config: ConfigDict, workdir: str) -> None:
     before, now = with_defaults(stored), settings(config)
+    for key, given in _all_keys(config).items():
+        if not is_path(key) and _is_same_object(before.get(key), given):
+            before[key] = now[key]
     if Path(config.model.name).expanduser().resolve() == Path(before["model.name"]):
         now["model.name"] = before["model.name"]  # The folder is gone, which is fine: the checkpoint has all of it.
     for found in (before, now):  # The recipe's arguments are stored as they were given, which may be as text.

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from jaxrl_llm.data.disk_list import View, spool
 from jaxrl_llm.data.examples import Example, answer_and_columns, find_prompt, is_conversation, seen
 from jaxrl_llm.data.reading import folder_of, read_rows
-from jaxrl_llm.data.spool import View, spool
 from jaxrl_llm.errors import UserError, require
-from jaxrl_llm.launch.rewarding import reward_maker
+from jaxrl_llm.launch.reward_config import reward_maker
 from jaxrl_llm.rewards import Completion, text_of
 
 _ROWS_AT_ONCE = 256

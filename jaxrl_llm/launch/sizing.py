@@ -8,7 +8,7 @@ import jax
 from ml_collections import ConfigDict
 
 from jaxrl_llm.errors import require
-from jaxrl_llm.launch import parts, resume
+from jaxrl_llm.launch import builders, resume
 from jaxrl_llm.models import Policy
 from jaxrl_llm.models.meshes import Axes
 from jaxrl_llm.parallel.capacity import GIB
@@ -35,9 +35,9 @@ class Sizing:
         is_same = stored and all(stored[key] == value for key, value in self._circumstances.items())
         self._stored = stored if stored and is_same and stored["capacity_bytes"] <= policy.backend.memory else None
         self._capacity = self._stored["capacity_bytes"] if self._stored else policy.backend.memory
-        self._axes = Axes(**self._stored["axes"]) if self._stored else parts.choose_axes(config, policy)
+        self._axes = Axes(**self._stored["axes"]) if self._stored else builders.choose_axes(config, policy)
         self._stages: list[dict[str, Any]] = []
-        self.policy = policy.on(parts.make_mesh(config, self._axes))
+        self.policy = policy.on(builders.make_mesh(config, self._axes))
         """On the run's mesh."""
 
     def sized(self, config: ConfigDict, workload: Workload) -> Step:
@@ -74,4 +74,4 @@ def _phases_to_compile(workload: Workload) -> Sequence[str]:
     if step.policy.mesh.devices.flat[0].platform != "cpu":
         return footprint.PHASES
     varies = algorithm.plays_on_host or algorithm.curriculum or workload.staleness or workload.batch.images
-    return () if varies or step.outposts or workload.sampler_mesh else ("update",)
+    return () if varies or step.places or workload.sampler_mesh else ("update",)

@@ -8,7 +8,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from jaxrl_llm.data import Example, read_examples
-from jaxrl_llm.data.spool import View
+from jaxrl_llm.data.disk_list import View
 from jaxrl_llm.envs import Task
 from jaxrl_llm.errors import require
 

@@ -12,12 +12,12 @@ from jax.typing import DTypeLike
 
 from jaxrl_llm import data, models, rollout
 from jaxrl_llm.checkpoints import RunDirectory
+from jaxrl_llm.core.state import copy_of
 from jaxrl_llm.errors import require, unknown
-from jaxrl_llm.launch import parts, resume
+from jaxrl_llm.launch import builders, resume
 from jaxrl_llm.parts import POLICY, Model, ScoreHead
 from jaxrl_llm.train import Step
 from jaxrl_llm.train.saving import saved_weights
-from jaxrl_llm.train.state import copy_of
 from jaxrl_llm.types import Params, Stop
 
 
@@ -78,7 +78,7 @@ def describe_models(steps: Sequence[Step]) -> dict[str, Any]:
     models, trained = {}, [POLICY.name] * any(step.algorithm.objective.uses_policy for step in steps)
     for step in steps:
         for name, model in step.algorithm.other_models.items():
-            source, scores = Path(model.source).expanduser(), step.policies[name].scores
+            source, scores = Path(model.source).expanduser(), step.generation.policies[name].scores
             found = str(source.resolve()) if model.source and source.exists() else model.source
             models[name] = dict(source=found, value_head=model.value_head, scores=scores and dataclasses.asdict(scores))
             trained += [name] * model.trained
@@ -92,7 +92,7 @@ def open_run(
     manifest = directory.read_manifest()
     require(bool(manifest), f"{directory} is not a run: it has no run.json. Give a --workdir of `train`.")
     settings = resume.with_defaults(manifest["config"])
-    policy = models.load_policy(directory.base_model, dtype, mesh, **parts.model_options(settings))
+    policy = models.load_policy(directory.base_model, dtype, mesh, **builders.model_options(settings))
     if name == POLICY.name:
         return directory, policy, settings
     if name not in (known := manifest.get("models", {})):

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import dataclasses
 import functools
 import hashlib
 import json
@@ -15,16 +14,20 @@ from ml_collections import ConfigDict
 
 from jaxrl_llm import models
 from jaxrl_llm.checkpoints import RunDirectory
+from jaxrl_llm.core.initial import initial_state
 from jaxrl_llm.errors import require
-from jaxrl_llm.launch import parts, resume, stages
-from jaxrl_llm.launch.assembly import Assembled, Draft
-from jaxrl_llm.launch.casting import Cast, cast, check_places
+from jaxrl_llm.launch import builders, resume, stages
+from jaxrl_llm.launch.build_stage import Assembled, StagePlan
 from jaxrl_llm.launch.config import flatten
 from jaxrl_llm.launch.sizing import Sizing
+from jaxrl_llm.launch.stage_models import StageModels, assign_models, check_places
 from jaxrl_llm.launch.trained import describe_models
 from jaxrl_llm.parallel import hosts
+from jaxrl_llm.runtime.placement import put_in_place
 from jaxrl_llm.train import TrainState
-from jaxrl_llm.train.loop import Loop, Watcher
+from jaxrl_llm.train.loop import Watcher
+from jaxrl_llm.train.managed import ManagedStage
+from jaxrl_llm.train.model_sources import read_sources
 from jaxrl_llm.types import Params
 
 _log = logging.getLogger(__name__)
@@ -33,11 +36,11 @@ _log = logging.getLogger(__name__)
 def train(config: ConfigDict, workdir: str | Path, watcher: Watcher | None = None, profile: bool = False) -> TrainState:
     """Trains until `config.steps`, from the latest checkpoint in `workdir` if it has one. Every host calls this."""
     with contextlib.ExitStack() as held:
-        with hosts.together("starting"):  # Mistakes in the drafts leave no trace on disk.
-            drafts, config = [Draft(stage, profile) for stage in stages.split(config)], copy.deepcopy(config)
-            casts = cast([draft.stage for draft in drafts], [draft.algorithm for draft in drafts])
-            config.model.value_head |= any(draft.algorithm.needs_value_head for draft in drafts)
-            options = parts.model_options(flatten(config))
+        with hosts.together("starting"):  # Mistakes in the config leave no trace on disk.
+            plans, config = [StagePlan(stage, profile) for stage in stages.split(config)], copy.deepcopy(config)
+            stage_models = assign_models([plan.stage for plan in plans], [plan.algorithm for plan in plans])
+            config.model.value_head |= any(plan.algorithm.needs_value_head for plan in plans)
+            options = builders.model_options(flatten(config))
             directory = RunDirectory(workdir, logs=hosts.is_leader())
             if hosts.is_leader():
                 held.enter_context(directory.lock())
@@ -51,18 +54,20 @@ def train(config: ConfigDict, workdir: str | Path, watcher: Watcher | None = Non
             )
             if resumes:
                 resume.check_same_meaning(stored["config"], config, str(directory))
-            name, mesh = directory.base_model if resumes else config.model.name, parts.plain_mesh(config)
+            name, mesh = directory.base_model if resumes else config.model.name, builders.plain_mesh(config)
             policy = models.load_policy(name, config.model.dtype, mesh, kernels=config.speed.kernels, **options)
             sizing = Sizing(config, policy, stored.get("sizes") if resumes else None)
-            assembled, data = _complete(drafts, casts, sizing.policy, directory, stored["data"] if resumes else None)
+            assembled, data = _complete(
+                plans, stage_models, sizing.policy, directory, stored["data"] if resumes else None
+            )
             steps = [x.workload.step for x in assembled]
             check_places(config.placement, (step.algorithm for step in steps))
         manifest = {"config": resume.settings(config), "data": data, **describe_models(steps)}
         settings = {key: value for key, value in manifest["config"].items() if not resume.is_path(key)}
         _check_hosts_agree({"the data": data, "the config": settings})
         with hosts.together("compiling"):
-            pairs = zip(drafts, assembled, strict=True)
-            loops = [draft.loop(own, sizing, directory, watcher or Watcher()) for draft, own in pairs]
+            pairs = zip(plans, assembled, strict=True)
+            managed = [plan.managed(own, sizing, directory, watcher or Watcher()) for plan, own in pairs]
         manifest["sizes"] = sizing.record()
         _check_hosts_agree({"the sizes that their devices allow": [x["speed"] for x in manifest["sizes"]["stages"]]})
         with hosts.together("writing run.json"):
@@ -73,29 +78,29 @@ def train(config: ConfigDict, workdir: str | Path, watcher: Watcher | None = Non
                     models.copy_description(policy, directory.base_model)
                 directory.sync()
 
-        for draft, loop in zip(drafts, loops, strict=True):
-            state = loop.run(functools.partial(_initial_state, draft, loop))
-            if state is not None and loop.is_over:
+        for plan, stage in zip(plans, managed, strict=True):
+            state = stage.run(functools.partial(_initial_state, plan, stage))
+            if state is not None and stage.is_over:
                 return state
             del state  # The next stage starts from the checkpoint, as it would after a break.
         raise AssertionError("The last stage ends the run.")
 
 
 def _complete(
-    drafts: list[Draft],
-    casts: list[Cast],
+    plans: list[StagePlan],
+    stage_models: list[StageModels],
     policy: models.Policy,
     directory: RunDirectory,
     stored: list[dict] | None,
 ) -> tuple[list[Assembled], list[dict]]:
     """Each stage, and what the manifest says of its data. No stage trains on rows that another evaluates on."""
     assembled, data = [], []
-    for index, draft in enumerate(drafts):
-        config = draft.stage.config
-        alike = (other for other in drafts if other.stage.config.data.path == config.data.path)
+    for index, plan in enumerate(plans):
+        config = plan.stage.config
+        alike = (other for other in plans if other.stage.config.data.path == config.data.path)
         held_out = max(other.sources.rows_to_hold_out(other.stage.config) for other in alike)
         held_out = stored[index]["held_out_rows"] if stored else held_out
-        assembled.append(draft.complete(policy, casts[index], min(held_out, len(draft.sources.rows) - 1)))
+        assembled.append(plan.complete(policy, stage_models[index], min(held_out, len(plan.sources.rows) - 1)))
         data.append({"held_out_rows": held_out, "fingerprint": assembled[-1].dataset.fingerprint()})
         require(
             not stored or data[index] == stored[index],
@@ -105,15 +110,17 @@ def _complete(
     return assembled, data
 
 
-def _initial_state(draft: Draft, loop: Loop, params: Params | None, inherited: dict[str, Params]) -> TrainState:
-    config, step, key = draft.stage.config, loop.step, jax.random.key(draft.stage.config.seed)
+def _initial_state(
+    plan: StagePlan, stage: ManagedStage, params: Params | None, inherited: dict[str, Params]
+) -> TrainState:
+    config, step, key = plan.stage.config, stage.step, jax.random.key(plan.stage.config.seed)
     _log.info("Prompts come from %s.", config.data.path or f"the built-in task '{config.data.task}'")
     with hosts.together("loading the weights"):
         params = params or models.load_params(step.policy, config.model.name, config.seed)
-        others = step.sourced(skip=inherited)
-    key = jax.random.fold_in(key, 2**31 + draft.stage.number) if draft.stage.number else key
-    init = jax.jit(dataclasses.replace(step, outposts={}).init, donate_argnums=(0, 3, 4))
-    return step.settled(init(params, key, loop.prompts(0), others, inherited))
+        others = read_sources(step, skip=inherited)
+    key = jax.random.fold_in(key, 2**31 + plan.stage.number) if plan.stage.number else key
+    init = jax.jit(functools.partial(initial_state, step), donate_argnums=(0, 3, 4))
+    return put_in_place(init(params, key, stage.first_prompts, others, inherited), step.runtime.placed)
 
 
 def _check_hosts_agree(values: dict) -> None:

@@ -10,6 +10,7 @@ import optax
 from jax import Array
 
 from jaxrl_llm import selections
+from jaxrl_llm.calls import recorded
 from jaxrl_llm.errors import require
 from jaxrl_llm.losses.base import Loss, LossFunction, Outputs, Result
 from jaxrl_llm.losses.policy import policy_gradient
@@ -26,6 +27,7 @@ class _State(NamedTuple):
     """The entropy of the first step; negative before it."""
 
 
+@recorded
 def meta_balanced(
     exploration: LossFunction,
     imitation: LossFunction,
@@ -75,6 +77,7 @@ def meta_balanced(
     return explore * replace(weight, function=lambda batch: 1 - weight(batch)) + imitate * weight
 
 
+@recorded
 def by_progress(
     terms: Mapping[str, LossFunction], window: int = 10, temperature: float = 5.0, eps: float = 1e-3
 ) -> Loss:

@@ -10,6 +10,8 @@ from jax import Array
 from jaxtyping import Bool, Float
 
 from jaxrl_llm import masked
+from jaxrl_llm.calls import recorded
+from jaxrl_llm.extras import check_unreserved
 from jaxrl_llm.parts import Coefficient, Part, Transform, coefficient, traits
 from jaxrl_llm.readouts import logprobs
 from jaxrl_llm.types import Advantage, Batch, Metrics, Readout
@@ -57,6 +59,7 @@ class Loss(Part):
         """All that it is given."""
         return {"logprobs": logprobs, **self.readouts} if self.uses_policy else dict(self.readouts)
 
+    @recorded
     def __add__(self, addend: LossFunction) -> "Loss":
         other = Loss.of(addend, "loss")
 
@@ -76,6 +79,7 @@ class Loss(Part):
 
     __radd__ = __add__
 
+    @recorded
     def __mul__(self, factor: Coefficient) -> "Loss":
         scale = coefficient(factor)
 
@@ -88,23 +92,27 @@ class Loss(Part):
 
     __rmul__ = __mul__
 
+    @recorded
     def __sub__(self, other: LossFunction) -> "Loss":
         return self + Loss.of(other, "loss") * -1.0
 
+    @recorded
     def seeing(self, view: Callable[[Batch], Batch], *components: Any) -> Self:
         addends = tuple(x.seeing(view, *components) for x in self.addends)
         return replace(
             super().seeing(view, *components), relevant=lambda batch: self.relevant(view(batch)), addends=addends
         )
 
+    @recorded
     def with_advantage(self, name: str, advantage: Advantage) -> "Loss":
         """This term on an advantage of its own, which is kept in `batch.extras[name]`."""
+        check_unreserved(name, "An advantage")
 
         @Transform.using(advantage)
         def estimate(batch: Batch) -> Batch:
             return replace(batch, extras=batch.extras | {name: masked.per_token(advantage(batch), batch.mask)})
 
-        term = self.seeing(lambda batch: replace(batch, advantages=batch.extras[name]))
+        term = self.seeing(lambda batch: replace(batch, advantages=batch.note(name)))
         requires = {trait: why for trait, why in term.requires.items() if trait != traits.ADVANTAGES}
         return replace(term, transforms=(estimate, *term.transforms), requires=requires, uses_advantages=False)
 

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrl_llm import masked, readouts
+from jaxrl_llm.calls import recorded
 from jaxrl_llm.errors import require
 from jaxrl_llm.losses.aggregation import Reduce, token_mean
 from jaxrl_llm.losses.base import Loss, Outputs, Result, has_tokens, term
@@ -53,12 +54,14 @@ def jensen_shannon(d: Array) -> Array:
     return jnp.exp(d) * (jax.nn.log_sigmoid(d) + jnp.log(2.0)) + jax.nn.log_sigmoid(-d) + jnp.log(2.0)
 
 
+@recorded
 def alpha_divergence(alpha: float = 0.2) -> Estimator:
     """(u^(1 - alpha) - (1 - alpha) u - alpha) / (alpha (alpha - 1)) with u = exp(d), for the reference's samples."""
     require(0 < alpha < 1, f"alpha must lie between 0 and 1, but it is {alpha}.")
     return lambda d: (jnp.expm1((1 - alpha) * d) - (1 - alpha) * jnp.expm1(d)) / (alpha * (alpha - 1))
 
 
+@recorded
 def kl(
     coef: Coefficient,
     estimator: Estimator = k3,
@@ -74,6 +77,7 @@ def kl(
     return _penalty("ref_logprobs", estimator, reduce, weight, ratio) * coefficient(coef, "kl_coef")
 
 
+@recorded
 def drift(
     coef: Coefficient, estimator: Estimator = k2, reduce: Reduce = token_mean, weight: Weight | None = None
 ) -> Loss:
@@ -81,6 +85,7 @@ def drift(
     return _penalty("old_logprobs", estimator, reduce, weight) * coefficient(coef, "The drift's coefficient")
 
 
+@recorded
 def sequence_drift(tau: Coefficient) -> Loss:
     """The mean over responses of (tau / 2) (sum of log p - log p_old)^2, as in Kimi k1.5's mirror descent."""
 
@@ -92,6 +97,7 @@ def sequence_drift(tau: Coefficient) -> Loss:
     return loss * coefficient(tau, "tau")
 
 
+@recorded
 def distillation(
     temperature: float = 1.0, reverse: bool = False, teacher: Model = TEACHER, reduce: Reduce = token_mean
 ) -> Loss:

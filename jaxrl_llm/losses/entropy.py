@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrl_llm import masked, readouts
+from jaxrl_llm.calls import recorded
 from jaxrl_llm.errors import require
 from jaxrl_llm.losses.aggregation import Reduce, token_mean
 from jaxrl_llm.losses.base import Loss, Outputs, Result, term
@@ -16,6 +17,7 @@ from jaxrl_llm.types import Batch, Metrics
 _ENTROPY = {"entropy": readouts.entropy}
 
 
+@recorded
 def entropy_bonus(coef: Coefficient = 1e-3, reduce: Reduce = token_mean) -> Loss:
     """-coef * reduce(H)."""
 
@@ -26,6 +28,7 @@ def entropy_bonus(coef: Coefficient = 1e-3, reduce: Reduce = token_mean) -> Loss
     return loss * coefficient(coef)
 
 
+@recorded
 def targeted_entropy(coef: Coefficient = 1e-3, target: float = 0.55) -> Loss:
     """coef * |mean H - target|, as in Confucius3-Math. It pushes entropy down as well as up."""
 
@@ -37,6 +40,7 @@ def targeted_entropy(coef: Coefficient = 1e-3, target: float = 0.55) -> Loss:
     return loss * coefficient(coef, "The entropy's coefficient")
 
 
+@recorded
 def entropy_corridor(coef: Coefficient = 1e-3, low: float = 0.0, high: float = 2.0, turns: int = 1) -> Loss:
     """EPO's smoothing: coef * the share of tokens whose H lies outside (low, high) times that of earlier steps.
 

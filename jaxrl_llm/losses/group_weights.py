@@ -12,6 +12,7 @@ from jax import Array
 from jaxtyping import Float
 
 from jaxrl_llm import masked, readouts
+from jaxrl_llm.calls import recorded
 from jaxrl_llm.errors import require
 from jaxrl_llm.parts import Part, Probe, Transform
 from jaxrl_llm.types import Batch
@@ -19,6 +20,7 @@ from jaxrl_llm.types import Batch
 _TOKENS_AT_ONCE = 256
 
 
+@recorded
 def hidden_reward(steer: float = 0.1, threshold: float = 0.0) -> Part:
     """THR: [|THR| > threshold] (1 + steer sign(THR)). A positive `steer` exploits, and a negative one explores.
 
@@ -48,6 +50,7 @@ def hidden_reward(steer: float = 0.1, threshold: float = 0.0) -> Part:
     return _by_group("hidden_reward", in_group)
 
 
+@recorded
 def divergent_positions(most: float = 1.7) -> Part:
     """TW-GRPO: from 1 to `most`, rising with how far the group's distributions at a position lie from their mean.
 
@@ -83,7 +86,7 @@ def _by_group(name: str, in_group: Callable[[Batch, Probe], Float[Array, "G T"]]
 
     transform = Transform(compute, reads={"hidden": readouts.hidden}, uses_model=True)
     declare = Part.using(role="weight", separable=True, group_size=2, transforms=(transform,))
-    return declare(lambda outputs, batch: batch.extras[name])
+    return declare(lambda outputs, batch: batch.note(name))
 
 
 def _pieces(*arrays: Array) -> tuple[Array, ...]:

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrl_llm import masked, readouts, selections
+from jaxrl_llm.calls import recorded
 from jaxrl_llm.errors import require
 from jaxrl_llm.losses.aggregation import Reduce, token_mean
 from jaxrl_llm.losses.base import Loss, Outputs, Result, has_tokens, term
@@ -15,6 +16,7 @@ from jaxrl_llm.types import Batch
 _BOTH_KINDS = selections.from_policy, selections.from_data
 
 
+@recorded
 def likelihood(reduce: Reduce = token_mean, weight: Weight | None = None) -> Loss:
     """reduce(-weight * log p): supervised fine-tuning. Reports the mean of -log p as `nll`."""
 
@@ -26,6 +28,7 @@ def likelihood(reduce: Reduce = token_mean, weight: Weight | None = None) -> Los
     return loss
 
 
+@recorded
 def group_alignment(imitation: float = 0.5, alignment: float = 0.6) -> Loss:
     """GRAO: the mean over samples of -(A M + imitation A_y M_y + alignment A (M - M_y)).
 
@@ -43,6 +46,7 @@ def group_alignment(imitation: float = 0.5, alignment: float = 0.6) -> Loss:
     return loss
 
 
+@recorded
 def contrastive(temperature: float = 0.2) -> Loss:
     """CARFT's InfoNCE: each right sample should lie nearer its demonstration than other prompts' samples do.
 

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrl_llm import masked
+from jaxrl_llm.calls import recorded
 from jaxrl_llm.errors import require, unknown
 from jaxrl_llm.losses.base import Outputs
 from jaxrl_llm.losses.ratios import Tokens, bounded, log_ratio
@@ -28,12 +29,14 @@ _CORRECTS = dict(
 )
 
 
+@recorded
 def truncated_importance(cap: float = 2.0, level: str = "token") -> Part:
     """The weight min(x, cap). Under PPO's clip, which stays anchored at the old policy, this is decoupled PPO."""
     require(cap >= 1, f"The cap on importance weights must be at least 1, but it is {cap}. 2 is usual.")
     return _weight(lambda x: jnp.minimum(x, cap), level)
 
 
+@recorded
 def masked_importance(low: float = 0.5, high: float = 2.0, level: str = "token") -> Part:
     """The weight x where low <= x <= high, else 0. A geometric mean only decides: what it keeps has the weight 1."""
     require(low <= 1 <= high, f"The range of importance weights must contain 1, but it is [{low}, {high}].")

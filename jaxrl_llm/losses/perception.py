@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxrl_llm import readouts
+from jaxrl_llm.calls import recorded
 from jaxrl_llm.errors import UserError, require
 from jaxrl_llm.losses.aggregation import Reduce, token_mean
 from jaxrl_llm.losses.base import Loss, Outputs, Result, term
@@ -18,6 +19,7 @@ _MASKED = "masked_logprobs"
 _MOST_DIVERGENCE = 10.0
 
 
+@recorded
 def perception(coef: Coefficient = 0.01, share: float = 0.6, patch: int = 14, reduce: Reduce = token_mean) -> Loss:
     """PAPO's: -coef * reduce(min(k3(log p - log p_masked), 10)), whose mean it reports as `kl/perception`.
 

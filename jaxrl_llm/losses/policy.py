@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrl_llm import masked
+from jaxrl_llm.calls import recorded
 from jaxrl_llm.losses.aggregation import Reduce, token_mean
 from jaxrl_llm.losses.base import Loss, Outputs, Result, term
 from jaxrl_llm.losses.ratios import Ratio, anchor, log_ratio, token_ratio
@@ -18,6 +19,7 @@ from jaxrl_llm.types import Batch
 _PPO_CLIP = clip(0.2)
 
 
+@recorded
 def policy_gradient(
     ratio: Ratio = token_ratio,
     surrogate: Surrogate = _PPO_CLIP,

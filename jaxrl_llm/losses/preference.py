@@ -12,6 +12,7 @@ from jax.lax import stop_gradient
 from jaxtyping import Bool, Float
 
 from jaxrl_llm import masked
+from jaxrl_llm.calls import recorded
 from jaxrl_llm.errors import require, unknown
 from jaxrl_llm.losses.base import Loss, Outputs, Result, has_tokens, term
 from jaxrl_llm.losses.ratios import ONE_ADVANTAGE, bounded
@@ -24,6 +25,7 @@ def moved_from(anchor: str, outputs: Outputs, batch: Batch) -> Float[Array, "B G
     return masked.total(outputs["logprobs"] - batch.need(anchor), batch.mask, axis=-1)
 
 
+@recorded
 def dpo(beta: float = 0.1, margins: Mapping[str, float] | None = None, scale: float = 1.0) -> Loss:
     """The mean of -log sigmoid(scale (beta (D_w - D_l) - margin)) over all pairs in which w has the higher reward.
 
@@ -46,6 +48,7 @@ def dpo(beta: float = 0.1, margins: Mapping[str, float] | None = None, scale: fl
     return loss
 
 
+@recorded
 def binary_preference(beta: float = 0.1, shift: Coefficient = 0.0) -> Loss:
     """BCO's: the mean over the same pairs of -log sigmoid(beta D_w - shift) - log sigmoid(shift - beta D_l)."""
     _check(beta)
@@ -60,6 +63,7 @@ def binary_preference(beta: float = 0.1, shift: Coefficient = 0.0) -> Loss:
     return loss
 
 
+@recorded
 def group_preference(beta: float = 0.1, equivalence: float = 1.0) -> Loss:
     """GEPO: -log sigmoid(the winners' mean of beta D - the losers') + equivalence * the winners' variance of beta D.
 
@@ -81,6 +85,7 @@ def group_preference(beta: float = 0.1, equivalence: float = 1.0) -> Loss:
     return loss
 
 
+@recorded
 def ranking(beta: float = 0.1) -> Loss:
     """Plackett-Luce: each response's -log softmax of beta D among itself and the worse ones, summed over the group.
 
@@ -97,6 +102,7 @@ def ranking(beta: float = 0.1) -> Loss:
     return loss
 
 
+@recorded
 def pairwise_clip(clip: float = 0.2, joint: bool = True) -> Loss:
     """P3O, averaged over each group's pairs. With u = log(p / p_old) of a response, S = exp(u) and a = A_1 - A_2:
 

@@ -10,6 +10,7 @@ from jax import Array
 from jaxtyping import Bool, Float
 
 from jaxrl_llm import masked
+from jaxrl_llm.calls import recorded
 from jaxrl_llm.errors import require
 from jaxrl_llm.parts import Part, traits
 from jaxrl_llm.types import Batch, Origin
@@ -77,6 +78,7 @@ def segment_ratio(log_ratios: Tokens, batch: Batch) -> Tokens:
     return jnp.exp(masked.segment_mean(log_ratios, batch.mask, batch.need("segments")))
 
 
+@recorded
 def geometric_ratio(limit: float = 0.4) -> Part:
     """GMPO: `sequence_ratio`, with each token's log-ratio cut at `limit` on the side that its advantage favours."""
     require(limit > 0, f"The limit on log-ratios must be above 0, but it is {limit}.")
@@ -89,6 +91,7 @@ def geometric_ratio(limit: float = 0.4) -> Part:
     return ratio
 
 
+@recorded
 def bounded_ratio(low: float = 1e-3, high: float = 1e3) -> Part:
     """Each token's ratio, cut to [low, high] before the surrogate sees it, as in StableReinforce."""
     require(0 < low < 1 < high, f"The range of ratios must contain 1 and not 0, but it is [{low}, {high}].")

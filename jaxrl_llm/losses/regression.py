@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxrl_llm import masked, readouts
+from jaxrl_llm.calls import recorded
 from jaxrl_llm.errors import require
 from jaxrl_llm.losses.aggregation import Reduce, token_mean
 from jaxrl_llm.losses.base import Loss, Outputs, Result, has_tokens, term
@@ -14,6 +15,7 @@ from jaxrl_llm.parts import traits
 from jaxrl_llm.types import Batch
 
 
+@recorded
 def outcome_regression(beta: float = 1.0, balance: bool = True) -> Loss:
     """PACS: the cross-entropy of being right with the logit u - the group's other u, where u = beta log(p / p_old).
 
@@ -36,6 +38,7 @@ def outcome_regression(beta: float = 1.0, balance: bool = True) -> Loss:
     return loss
 
 
+@recorded
 def uniform_bellman(scale: float = 1.0, lookahead: float = 1.0, reduce: Reduce = token_mean) -> Loss:
     """ROVER: (Q_t - A - lookahead * the plain mean over all ids of Q_(t+1))^2, where Q = scale log(p / p_old).
 
@@ -54,6 +57,7 @@ def uniform_bellman(scale: float = 1.0, lookahead: float = 1.0, reduce: Reduce =
     return loss
 
 
+@recorded
 def advantage_regression(beta: float = 0.1) -> Loss:
     """Direct advantage optimisation: the mean over responses of (A / beta - log(p / p_ref))^2 / 2. Unconfirmed."""
     require(beta > 0, f"beta must be above 0, but it is {beta}.")

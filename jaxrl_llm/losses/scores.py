@@ -14,15 +14,17 @@ from jax import Array
 from jaxtyping import Float
 
 from jaxrl_llm import masked, readouts
+from jaxrl_llm.calls import recorded
 from jaxrl_llm.errors import require, unknown
 from jaxrl_llm.losses.base import Loss, Outputs, Result, has_tokens, term
 from jaxrl_llm.losses.preference import compared, gaps, ordered_pairs
 from jaxrl_llm.parts import IMPLICIT_PRM, PRM, REWARD_MODEL, Model, Part, traits
-from jaxrl_llm.types import STEP_LABELS, Batch, Metrics
+from jaxrl_llm.types import Batch, Metrics
 
 Scorer: TypeAlias = Callable[[Outputs, Batch], Float[Array, "B G"]]
 
 
+@recorded
 def head_score(*models: Model) -> Part:
     """s is the score head's at the response's end; of several models, their mean."""
     wanted = {f"score/{x.name}": readouts.of(readouts.score, x) for x in models or (REWARD_MODEL,)}
@@ -34,6 +36,7 @@ def head_score(*models: Model) -> Part:
     return scorer
 
 
+@recorded
 def implicit_score(beta: float = 0.05, model: Model = IMPLICIT_PRM) -> Part:
     """s = beta * the sum of log(p / p_ref) over the response, with p from the language model `model`."""
     require(beta > 0, f"beta must be above 0, but it is {beta}. 0.05 is usual.")
@@ -51,6 +54,7 @@ def implicit_score(beta: float = 0.05, model: Model = IMPLICIT_PRM) -> Part:
 _HEAD = head_score()
 
 
+@recorded
 def bradley_terry(scorer: Scorer = _HEAD, margin: float = 0.0, centre: float = 0.0) -> Loss:
     """The mean of -log sigmoid(s_w - s_l - margin) + centre (s_w + s_l)^2 over the pairs in which w beats l."""
     require(centre >= 0, f"centre must be 0 or more, but it is {centre}.")
@@ -64,6 +68,7 @@ def bradley_terry(scorer: Scorer = _HEAD, margin: float = 0.0, centre: float = 0
     return loss
 
 
+@recorded
 def pointwise(scorer: Scorer = _HEAD, regress: bool = False) -> Loss:
     """The mean cross-entropy of sigmoid(s) with a response's being right; with `regress`, the mean of (s - R)^2."""
 
@@ -79,6 +84,7 @@ def pointwise(scorer: Scorer = _HEAD, regress: bool = False) -> Loss:
     return loss
 
 
+@recorded
 def attribute_regression(attributes: Sequence[str], model: Model = REWARD_MODEL) -> Loss:
     """The mean over heads of the mean of (head k's score - the response's score named `attributes[k]`)^2.
 
@@ -101,6 +107,7 @@ def attribute_regression(attributes: Sequence[str], model: Model = REWARD_MODEL)
     return loss
 
 
+@recorded
 def step_classifier(model: Model = PRM) -> Loss:
     """The mean cross-entropy of sigmoid(the score at a step's last token) with the step's label, which may be soft.
 
@@ -113,8 +120,8 @@ def step_classifier(model: Model = PRM) -> Loss:
 
     @term(uses_policy=False, separable=True, readouts={name: readouts.of(readouts.score, model)}, requires=requires)
     def loss(outputs: Outputs, batch: Batch) -> Result:
-        counts = batch.mask & ~jnp.isnan(batch.extras[STEP_LABELS])
-        logits, labels = (jnp.where(counts, x, 0.0) for x in (outputs[name], batch.extras[STEP_LABELS]))
+        counts = batch.mask & ~jnp.isnan(batch.step_labels)
+        logits, labels = (jnp.where(counts, x, 0.0) for x in (outputs[name], batch.step_labels))
         lowest = jnp.min(logits, axis=-1, where=counts, initial=jnp.finfo(jnp.float32).max)
         metrics = _pair_metrics(lowest, batch.only(counts.any(axis=-1))) | _label_metrics(logits, labels, counts)
         return masked.mean(optax.sigmoid_binary_cross_entropy(logits, labels), counts), metrics
@@ -122,6 +129,7 @@ def step_classifier(model: Model = PRM) -> Loss:
     return loss
 
 
+@recorded
 def pair_accuracy(scorer: Scorer = _HEAD) -> Loss:
     """0, with the pairs' metrics. Of a sum of losses, those of the first term are logged."""
     declare = term(Part.of(scorer, "scorer"), uses_policy=False, separable=True, relevant=compared)

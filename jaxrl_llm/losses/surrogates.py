@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.lax import stop_gradient
 
+from jaxrl_llm.calls import recorded
 from jaxrl_llm.errors import require
 from jaxrl_llm.parts import Part
 
@@ -29,6 +30,7 @@ def reinforce(ratio: Array, advantages: Array, logprobs: Array) -> Array:
     return -advantages * logprobs
 
 
+@recorded
 def clip(low: float = 0.2, high: float | None = None) -> Part:
     """-min(r A, clip(r, 1 - low, 1 + high) A). PPO: Schulman et al. 2017. `high` defaults to `low`; DAPO raises it."""
     upper = low if high is None else high
@@ -36,6 +38,7 @@ def clip(low: float = 0.2, high: float | None = None) -> Part:
     return _surrogate(lambda r, a, logprobs: -jnp.minimum(r * a, jnp.clip(r, 1 - low, 1 + upper) * a))
 
 
+@recorded
 def dual_clip(low: float = 0.2, high: float | None = None, cap: float = 3.0) -> Part:
     """`clip`, and at most -cap A where A < 0. Ye et al. 2020, "Mastering Complex Control in MOBA Games"."""
     require(cap > 1, f"The dual clip's cap must be above 1, but it is {cap}. 3 is usual.")
@@ -43,6 +46,7 @@ def dual_clip(low: float = 0.2, high: float | None = None, cap: float = 3.0) -> 
     return _surrogate(lambda r, a, logprobs: inner(jnp.where(a < 0, jnp.minimum(r, cap), r), a, logprobs))
 
 
+@recorded
 def clipped_weight(low: float = 0.0, high: float = 1.2) -> Part:
     """CISPO: -clip(r, low, high) A log p, with no gradient through r, so that a clipped token keeps its gradient.
 
@@ -52,6 +56,7 @@ def clipped_weight(low: float = 0.0, high: float = 1.2) -> Part:
     return _surrogate(lambda r, a, logprobs: -stop_gradient(jnp.clip(r, low, high)) * a * logprobs)
 
 
+@recorded
 def soft_gate(positive: float = 1.0, negative: float = 1.05) -> Part:
     """SAPO: -A (4 / t) sigmoid(t (r - 1)), with the temperature t chosen by the sign of A."""
     require(positive > 0 and negative > 0, f"Temperatures must be above 0, but they are {positive} and {negative}.")
@@ -64,6 +69,7 @@ def soft_gate(positive: float = 1.0, negative: float = 1.05) -> Part:
     return surrogate
 
 
+@recorded
 def external(gamma: float = 0.5) -> Part:
     """RL-PLUS, for tokens that the policy did not write: -2p / (p_old + (p_old + 1) / 2) A (1 - p)^gamma.
 
@@ -80,6 +86,7 @@ def external(gamma: float = 0.5) -> Part:
     return surrogate
 
 
+@recorded
 def saturating(knee: float = 0.1) -> Part:
     """Critique-GRPO's, for revisions: -A p / (p + knee), with no ratio. The gradient is largest where p = `knee`."""
     require(knee > 0, f"The knee must be above 0, but it is {knee}. 0.1 is usual.")

@@ -7,6 +7,7 @@ from jax import Array
 from jax.lax import stop_gradient
 
 from jaxrl_llm import masked, readouts
+from jaxrl_llm.calls import recorded
 from jaxrl_llm.errors import require
 from jaxrl_llm.losses.aggregation import Reduce, sequence_mean, token_mean
 from jaxrl_llm.losses.base import Loss, Outputs, Result, has_tokens, term
@@ -14,6 +15,7 @@ from jaxrl_llm.parts import CRITIC, POLICY, Model, Part, traits
 from jaxrl_llm.types import Batch, Readout
 
 
+@recorded
 def clipped_value(clip: float = 0.2, critic: Model = POLICY, reduce: Reduce = token_mean) -> Loss:
     """PPO's: max((V - return)^2, (V kept within `clip` of its old value - return)^2) / 2."""
     require(clip > 0, f"The value's clip must be above 0, but it is {clip}.")
@@ -38,6 +40,7 @@ def clipped_value(clip: float = 0.2, critic: Model = POLICY, reduce: Reduce = to
     return loss
 
 
+@recorded
 def outcome_classifier(critic: Model = CRITIC) -> Loss:
     """The cross-entropy of a response's mean value, as a logit, with its being right. It trains OREAL's scorer."""
 
@@ -51,6 +54,7 @@ def outcome_classifier(critic: Model = CRITIC) -> Loss:
     return loss
 
 
+@recorded
 def outcome_confidence(critic: Model = CRITIC) -> Part:
     """OREAL's weight: max(2q - 1, 0) in a right response and max(1 - 2q, 0) in a wrong one.
 
@@ -66,6 +70,7 @@ def outcome_confidence(critic: Model = CRITIC) -> Part:
     return weight
 
 
+@recorded
 def soft_bellman(beta: float = 0.03, critic: Model = CRITIC) -> Loss:
     """OREO's two losses, in their token form. With d = log p - log p_ref and S_t the sum of d from t on:
 

@@ -11,6 +11,7 @@ from jax import Array
 from jaxtyping import Float
 
 from jaxrl_llm import masked, readouts
+from jaxrl_llm.calls import recorded
 from jaxrl_llm.errors import require
 from jaxrl_llm.losses.base import NEEDS_ADVANTAGES, Outputs
 from jaxrl_llm.losses.ratios import Tokens, log_ratio
@@ -26,12 +27,14 @@ def weigh(values: Tokens, weight: Weight | None, outputs: Outputs, batch: Batch)
     return values * jax.lax.stop_gradient(jnp.where(batch.mask, weight(outputs, batch), 0.0))
 
 
+@recorded
 def all_of(*weights: Weight) -> Part:
     """The product of several weights."""
     join = Part.using(*(Part.of(weight, "weight") for weight in weights), role="weight", separable=True)
     return join(lambda outputs, batch: functools.reduce(operator.mul, (weight(outputs, batch) for weight in weights)))
 
 
+@recorded
 def where(selection: Callable[[Batch], Array]) -> Part:
     """1 on the responses that `selection` marks. Unlike `loss.over(selection)`, this leaves the normaliser alone."""
     return Part.using(selection, role="weight", separable=True)(
@@ -39,6 +42,7 @@ def where(selection: Callable[[Batch], Array]) -> Part:
     )
 
 
+@recorded
 def medium_difficulty(peak: float = 1.8, answers: str = "") -> Part:
     """PC-GRPO's: 4 peak p (1 - p) on all of a group, with p its share of right responses.
 
@@ -59,6 +63,7 @@ def medium_difficulty(peak: float = 1.8, answers: str = "") -> Part:
     return weight
 
 
+@recorded
 def high_entropy(share: float = 0.2, rescale: bool = False) -> Part:
     """Keeps the `share` of the batch's tokens with the highest entropy, and any that tie with the last of them.
 
@@ -76,6 +81,7 @@ def high_entropy(share: float = 0.2, rescale: bool = False) -> Part:
     return weight
 
 
+@recorded
 def clip_cov(
     share: float = 2e-4, low: float = 1.0, high: float = 5.0, clip_low: float = 0.2, clip_high: float = 0.2
 ) -> Part:
@@ -102,6 +108,7 @@ def clip_cov(
     return weight
 
 
+@recorded
 def high_covariance(share: float = 2e-4) -> Part:
     """Keeps the max(1, share N) of the batch's N tokens with the highest `covariance`. KL-Cov penalises those."""
     _check_share(share)

@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Float, Int
 
 from jaxrl_llm.kernels import Kernels
-from jaxrl_llm.models.views import View
+from jaxrl_llm.models.image_inputs import ImageInputs
 from jaxrl_llm.parallel import Axes, Layout
 from jaxrl_llm.types import Attend, Params, Span
 
@@ -57,7 +57,7 @@ class Pass:
     attention: Attend
     activation_dtype: DTypeLike
     remat: str
-    view: View | None = None
+    view: ImageInputs | None = None
     sums: Params = None
     """For the stacked weights that are trained, the gradient so far. See `summing`."""
 

@@ -20,10 +20,10 @@ from jaxrl_llm.errors import UserError, require, unknown
 from jaxrl_llm.kernels import Backend, Kernels, backend_for, project, soft_cap
 from jaxrl_llm.models import heads, lora, trees
 from jaxrl_llm.models.decoder import Decoder
+from jaxrl_llm.models.image_inputs import ImageInputs, gather_features
 from jaxrl_llm.models.meshes import default_mesh_for
 from jaxrl_llm.models.network import CacheShape, Hidden, Network, Pass, Weight
 from jaxrl_llm.models.towers import TOWER, Tower
-from jaxrl_llm.models.views import View, look
 from jaxrl_llm.parts.heads import ScoreHead
 from jaxrl_llm.types import Attend, Chunk, Images, Params, Span
 
@@ -223,7 +223,7 @@ class Policy:
             weights = self.lay_out(weights, layout)
         return weights
 
-    def see(self, weights: Params, images: Images | None) -> Images | None:
+    def encode_images(self, weights: Params, images: Images | None) -> Images | None:
         """With their `features`. Any that they have are kept, unless the tower is trained."""
         if images is None:
             return None
@@ -242,7 +242,7 @@ class Policy:
         attend: Attend,
         caches: Sequence[Any] | None = None,
         remat: str = "none",
-        view: View | None = None,
+        view: ImageInputs | None = None,
         sums: Params = None,
     ) -> Hidden:
         """The final hidden states.
@@ -286,7 +286,9 @@ class Policy:
         """The logits after each token, by plain causal attention. For inspection: training never holds them all."""
         weights, tokens = self.cast(params), jnp.asarray(tokens)
         positions = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
-        view = look(self.see(weights, images), tokens.shape[1], jnp.arange(len(tokens))[:, None], positions)
+        view = gather_features(
+            self.encode_images(weights, images), tokens.shape[1], jnp.arange(len(tokens))[:, None], positions
+        )
         return self.logits(
             self.head(weights), self.hidden(weights, tokens, positions, causal_attention, view=view).states
         )

@@ -14,11 +14,10 @@ from jax import Array
 from jaxtyping import Float, Int
 
 from jaxrl_llm.data import Tokenizer
-from jaxrl_llm.data.prompts import IS_CHAT
 from jaxrl_llm.kernels import TokenIds
 from jaxrl_llm.models import heads
+from jaxrl_llm.models.image_inputs import gather_features
 from jaxrl_llm.models.policy import Policy
-from jaxrl_llm.models.views import look
 from jaxrl_llm.types import Batch, Params
 
 _CHAT = [{"role": "user", "content": "1"}, {"role": "assistant", "content": "73519"}]
@@ -60,7 +59,7 @@ def closed(policy: Policy, batch: Batch, room: int) -> Closed:
     end = jnp.max(jnp.where(batch.mask, place[:width] + 1, 0), axis=-1, keepdims=True)
     last = jnp.take_along_axis(batch.tokens, jnp.maximum(end - 1, 0), axis=-1)
     body = end - ((end > 0) & jnp.isin(last, jnp.asarray(tokenizer.stop_ids, jnp.int32)))
-    kind = jnp.asarray(batch.prompts.extras.get(IS_CHAT, True), jnp.int32).reshape(-1, 1, 1)
+    kind = jnp.asarray(batch.prompts.is_chat, jnp.int32).reshape(-1, 1, 1)
     table = jnp.asarray([np.pad(np.asarray(x, np.int32), (0, room - len(x))) for x in endings])
     own = jnp.pad(batch.tokens, ((0, 0), (0, 0), (0, room)))
     tokens = jnp.where(place < body, own, table[kind, jnp.clip(place - body, 0, room - 1)])
@@ -79,7 +78,7 @@ def scores_in_rows(policy: Policy, params: Params, batch: Batch, length: int) ->
     positions = jnp.broadcast_to(jnp.arange(length), tokens.shape)
     is_read = positions < start + jnp.maximum(reading.size, reading.end).reshape(-1, 1)
     attend = policy.kernels.packed_attention(TokenIds(jnp.where(is_read, 0, -1), jnp.full_like(tokens, -1), positions))
-    view = look(policy.see(weights, batch.prompts.images), length, rows // size, positions)
+    view = gather_features(policy.encode_images(weights, batch.prompts.images), length, rows // size, positions)
     states = policy.hidden(weights, tokens, positions, attend, view=view).states
     places = jnp.minimum(start - 1 + reading.after(rows, jnp.arange(width)), length - 1)
     found = heads.apply_heads(weights, states[rows, places], states[rows, start - 1])

@@ -1,7 +1,7 @@
 """Meshes, the one table that says how arrays are laid over them, and what hosts tell each other."""
 
+from jaxrl_llm.parallel import dispatch_lock as dispatch_lock
 from jaxrl_llm.parallel import hosts
-from jaxrl_llm.parallel import turns as turns
 from jaxrl_llm.parallel.layout import AXIS_RULES
 from jaxrl_llm.parallel.layout import Axes as Axes
 from jaxrl_llm.parallel.layout import Layout as Layout

@@ -3,7 +3,6 @@
 All hosts must make the same calls in the same order, so whatever steers a run is exchanged first and decided after.
 """
 
-import collections
 import contextlib
 import functools
 import itertools
@@ -14,17 +13,17 @@ import sys
 import threading
 import traceback
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import jax
 import numpy as np
-from jax._src import distributed
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from jaxrl_llm import jax_internals
 from jaxrl_llm.errors import UserError, describe, require
-from jaxrl_llm.parallel import turns
+from jaxrl_llm.parallel import dispatch_lock
 
 __all__ = ["connect", "is_leader"]
 
@@ -35,7 +34,7 @@ TIMEOUT_S = 3600.0
 
 _MESSAGE_BYTES = 4096
 _timeout_s = TIMEOUT_S
-_rounds = collections.defaultdict[str, Iterator[int]](itertools.count)
+_stored_messages = itertools.count()
 
 
 class SharedError(UserError):
@@ -81,11 +80,6 @@ def is_leader() -> bool:
     return jax.process_index() == 0
 
 
-def patience() -> float:
-    """How many seconds a host waits for another."""
-    return _timeout_s
-
-
 def all_know(error: BaseException | None) -> bool:
     """Whether every host has got this far, with this error or with none."""
     return error is None or jax.process_count() == 1 or isinstance(error, SharedError)
@@ -105,7 +99,7 @@ def gather(array: np.ndarray, phase: str) -> np.ndarray:
     """Every host's `array`, stacked. `phase` says what the others are doing, for the message if one never arrives."""
     if jax.process_count() == 1:
         return array[None]
-    if (mesh := turns.own_mesh()) and not spans(mesh.devices.flat):
+    if (mesh := dispatch_lock.own_mesh()) and not spans(mesh.devices.flat):
         with _deadline(phase):
             return np.stack(_through_store(array, range(jax.process_count())))
     sharding, share = _gatherer(mesh)
@@ -130,10 +124,36 @@ def fetch(tree: Any) -> Any:
     return jax.tree.unflatten(jax.tree.structure(tree), [found[place] for place in range(len(leaves))])
 
 
-def awaited(tree: Any) -> Any:
+def awaited(tree: Any, is_update: bool = False) -> Any:
     """`fetch` of what this thread's mesh is still computing. Threads on other meshes go on meanwhile."""
-    with turns.computing():
+    with dispatch_lock.computing(is_update):
         return fetch(tree)
+
+
+def computed_alone(function: Callable[..., Any], *arguments: Any) -> Any:
+    """The result of a small jitted function of NumPy arrays, which every host computes for itself.
+
+    It runs on the CPU where JAX has that backend, so it does not queue behind the accelerators' long programs.
+    """
+    with jax.default_device(_own_device()):
+        return jax.device_get(function(*arguments))
+
+
+@functools.cache
+def _own_device() -> jax.Device:
+    try:
+        return jax.local_devices(backend="cpu")[0]
+    except RuntimeError:  # JAX_PLATFORMS leaves the CPU out.
+        return jax.local_devices()[0]
+
+
+def replicated(tree: Any, sharding: jax.sharding.Sharding) -> Any:
+    """NumPy arrays that all hosts have alike, on the devices of a sharding that splits nothing."""
+
+    def placed(array: np.ndarray) -> jax.Array:
+        return jax.make_array_from_callback(array.shape, sharding, np.array(array).__getitem__, array.dtype)
+
+    return jax.tree.map(placed, tree)
 
 
 def owners_of(devices: Iterable[Any]) -> set[int]:
@@ -147,17 +167,14 @@ def spans(devices: Iterable[Any]) -> bool:
 
 def _through_store(value: Any, senders: Sequence[int]) -> list[Any]:
     """The `value` of each of the hosts `senders`, by way of the coordination service and without any device."""
-    client: Any = distributed.global_state.client
-    name, timeout, own = (
-        f"jaxrl_llm/store/{turns.own_name() or 'main'}",
-        int(1000 * _timeout_s),
-        jax.process_index(),
-    )
-    key = f"{name}/{next(_rounds[name])}"
+    client = jax_internals.coordination_client()
+    timeout = int(1000 * _timeout_s)
+    own = jax.process_index()
+    key = f"jaxrl_llm/store/{next(_stored_messages)}"
     if own in senders:
         client.key_value_set_bytes(f"{key}/{own}", zlib.compress(pickle.dumps(value), 1))
     found = [client.blocking_key_value_get_bytes(f"{key}/{host}", timeout) for host in senders]
-    client.wait_at_barrier(name, timeout)
+    client.wait_at_barrier("jaxrl_llm/store", timeout)
     if own in senders:
         client.key_value_delete(f"{key}/{own}")
     return [pickle.loads(zlib.decompress(x)) for x in found]
@@ -186,10 +203,14 @@ def exchange(value: Any, phase: str) -> list[Any]:
 
 
 @contextlib.contextmanager
-def together(phase: str) -> Iterator[None]:
-    """Round work that each host does alone: all wait for it to end, and if it fails on one, it fails on all."""
+def together(phase: str, is_slow: bool = False) -> Iterator[None]:
+    """Round work that each host does alone: all wait for it to end, and if it fails on one, it fails on all.
+
+    Args:
+        is_slow: whether it may take as long as a training step. See `dispatch_lock.FixedSchedule`.
+    """
     failure, message = None, None
-    with turns.waiting():
+    with dispatch_lock.waiting(is_slow):
         try:
             yield
         except Exception as error:

@@ -7,6 +7,7 @@ from typing import Any, Protocol, Self
 from jax import Array
 from jaxtyping import Float
 
+from jaxrl_llm.calls import recorded
 from jaxrl_llm.errors import UserError, require
 from jaxrl_llm.parts.models import Model
 from jaxrl_llm.types import Batch, Metrics, Params, Prompts, Readout
@@ -65,6 +66,7 @@ class Part:
         found = [*(x if isinstance(x, Part) else Part(x) for x in components if x is not None), *found]
         return lambda function: cls(function, **{name: _MERGED[name](found) for name in _MERGED}, **own)
 
+    @recorded
     def seeing(self, view: Callable[[Batch], Batch], *components: Any) -> Self:
         """This part on `view(batch)`. The batch must be its last argument."""
 
@@ -74,6 +76,7 @@ class Part:
         merged = Part.using(self, *components)(function)
         return replace(self, function=function, **{n: getattr(merged, n) for n in _MERGED if n != "separable"})
 
+    @recorded
     def over(self, selection: Callable[[Batch], Array]) -> Self:
         """This part, as if the batch held only the responses that `selection(batch)` marks."""
         return self.seeing(lambda batch: batch.only(selection(batch)), selection)

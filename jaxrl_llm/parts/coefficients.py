@@ -7,6 +7,7 @@ from typing import TypeAlias
 import jax.numpy as jnp
 from jax import Array
 
+from jaxrl_llm.calls import recorded
 from jaxrl_llm.errors import require
 from jaxrl_llm.parts.base import Part, Transform
 from jaxrl_llm.types import Batch, Metrics
@@ -15,6 +16,7 @@ Coefficient: TypeAlias = float | Callable[[Array], Array] | Part
 """A number, a function of the step such as an optax schedule, or a `Part` that is a function of the batch."""
 
 
+@recorded
 def coefficient(value: Coefficient, name: str = "") -> Part:
     """Any coefficient as a function of the batch. With a `name`, a negative number is refused under that name."""
     if isinstance(value, Part):
@@ -26,6 +28,7 @@ def coefficient(value: Coefficient, name: str = "") -> Part:
     return Part(lambda batch: value, separable=True)
 
 
+@recorded
 def controlled(name: str, start: float, rule: Callable[[Metrics, Array], Array]) -> Part:
     """A coefficient that becomes `rule(metrics, value)` after each step. It is checkpointed, and logged as `name`."""
 
@@ -36,6 +39,7 @@ def controlled(name: str, start: float, rule: Callable[[Metrics, Array], Array])
     return Part(lambda batch: batch.scalars[name], separable=True, transforms=(control,), role="coefficient")
 
 
+@recorded
 def adaptive_kl(start: float = 0.05, target: float = 6.0, rate: float = 0.1) -> Part:
     """Each step multiplies the coefficient by 1 + rate * clip(KL / target - 1, -0.2, 0.2), with KL in nats a response.
 

@@ -12,7 +12,8 @@ from jaxrl_llm.plan.measured import Reading
 from jaxrl_llm.plan.slices import Slice
 from jaxrl_llm.plan.workload import Workload
 from jaxrl_llm.rollout.sizes import token_bytes
-from jaxrl_llm.train.outposts import Outpost
+from jaxrl_llm.runtime.placement import PlacedModel
+from jaxrl_llm.train.throughput import model_passes
 
 HOST_RATE = 16e9
 """Bytes a second between a chip and its host: an assumption, of the order of PCIe's."""
@@ -45,19 +46,19 @@ def estimate(
     flops = sampling.flops + learning.flops
     if workload.sampler_mesh:
         policy = workload.sampler.policy
-        transfer_s = bytes_per_device(policy.split(workload.samplers_state.params)[0]) / target.chip.link_rate
-    for outpost in workload.step.outposts.values():
-        reading, training = outpost_costs(workload, outpost)
+        transfer_s = bytes_per_device(policy.split(workload.sampler_params)[0]) / target.chip.link_rate
+    for placed in workload.placed.values():
+        reading, training = placed_costs(workload, placed)
         read_s, train_s, flops = (
             reading.seconds(target),
             training.seconds(target),
             flops + reading.flops + training.flops,
         )
-        if outpost.is_offloaded:
-            own = workload.state.models[outpost.model.name]
-            transfer_s += (bytes_per_device(own.params) + 2 * bool(outpost.loss) * bytes_per_device(own)) / HOST_RATE
+        if placed.is_offloaded:
+            own = workload.state.models[placed.model.name]
+            transfer_s += (bytes_per_device(own.params) + 2 * bool(placed.loss) * bytes_per_device(own)) / HOST_RATE
             waited += read_s + train_s
-        elif outpost.model.trained:
+        elif placed.model.trained:
             waited, beside = waited + read_s, max(beside, train_s)
         else:
             ahead = max(ahead, read_s)
@@ -88,7 +89,7 @@ def _arithmetic(workload: Workload, cost: Cost, read: Reading | None) -> dict[st
         workload.step.policy,
         (workload.prompt_tokens, workload.new_tokens),
     )
-    before, trained, frozen = step.passes
+    before, trained, frozen = model_passes(step)
     passes = before + step.algorithm.update_epochs * (trained * (2 if policy.has_adapter else 3) + frozen)
     forward = workload.prompts * _forward(policy, prompt, 0) + workload.responses * _forward(policy, response, prompt)
     found = {"update_flops": cost.flops, "needed_update_flops": passes * forward}
@@ -115,23 +116,23 @@ def sampler_cost(workload: Workload) -> Cost:
 
 
 def update_cost(workload: Workload) -> Cost:
-    step, outposts = workload.step, workload.step.outposts.values()
-    before, trained, frozen = step.passes
-    before, trained = before - sum(_reads(workload, x) for x in outposts), trained - sum(bool(x.loss) for x in outposts)
+    step, models = workload.step, workload.placed.values()
+    before, trained, frozen = model_passes(step)
+    before, trained = before - sum(_reads(workload, x) for x in models), trained - sum(bool(x.loss) for x in models)
     before += workload.updates > 1 and "logprobs" not in step.algorithm.declared.reads
     return _passes(workload, step.policy, before, trained, frozen)
 
 
-def outpost_costs(workload: Workload, outpost: Outpost) -> tuple[Cost, Cost]:
+def placed_costs(workload: Workload, placed: PlacedModel) -> tuple[Cost, Cost]:
     """Of reading it, and of training it."""
-    return _passes(workload, outpost.policy, _reads(workload, outpost), 0), _passes(
-        workload, outpost.policy, 0, bool(outpost.loss)
+    return _passes(workload, placed.policy, _reads(workload, placed), 0), _passes(
+        workload, placed.policy, 0, bool(placed.loss)
     )
 
 
-def _reads(workload: Workload, outpost: Outpost) -> int:
+def _reads(workload: Workload, placed: PlacedModel) -> int:
     reward = workload.step.reward
-    return bool(outpost.reads) + bool(reward and outpost.model.name in reward.model_names)
+    return bool(placed.reads) + bool(reward and placed.model.name in reward.model_names)
 
 
 def _passes(workload: Workload, policy: Policy, before: int, trained: int, frozen: int = 0) -> Cost:

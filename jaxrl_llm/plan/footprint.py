@@ -9,13 +9,13 @@ from typing import Any
 from jax.sharding import Mesh
 
 from jaxrl_llm import parallel
+from jaxrl_llm.core import activations, sizing
 from jaxrl_llm.parallel.capacity import GIB
 from jaxrl_llm.plan import memory as counting
 from jaxrl_llm.plan import programs
 from jaxrl_llm.plan.programs import Program
 from jaxrl_llm.plan.workload import Workload
 from jaxrl_llm.rollout.sizes import cache_tokens_in, token_bytes
-from jaxrl_llm.train import activations, sizing
 
 PHASES = ("sampling", "update")
 _REMEDIES = {
@@ -44,7 +44,7 @@ class Footprint:
     def memory(self) -> dict[str, dict[str, int]]:
         """On one chip: what the trainer's always hold, and what each phase adds or has on chips of its own."""
         workload, code = self.workload, sum(program.code_bytes for program in (self.sampler, self.update) if program)
-        versions, is_apart = counting.snapshot_parts(workload), workload.sampler_mesh is not None
+        versions, is_apart = counting.sampler_weight_parts(workload), workload.sampler_mesh is not None
         sampling = counting.sampler_parts(workload, self.sampler.working_bytes if self.sampler else None)
         update = counting.update_parts(workload, self.update.working_bytes if self.update else None)
         if workload.samples_during_update:
@@ -54,7 +54,7 @@ class Footprint:
             "always": counting.state_parts(workload) | {"programs": code} | ({} if is_apart else versions),
             "sampling": sampling | (versions if is_apart else {}),
             "update": update,
-            **{name: counting.outpost_parts(workload, x) for name, x in workload.step.outposts.items()},
+            **{name: counting.placed_parts(workload, x) for name, x in workload.placed.items()},
         }
 
     def parts(self, phase: str) -> dict[str, int]:
@@ -64,7 +64,7 @@ class Footprint:
     @property
     def chips(self) -> dict[str, int]:
         """Of the phases that have their own."""
-        places = {"sampling": self.workload.sampler_mesh} | {n: x.place for n, x in self.workload.step.outposts.items()}
+        places = {"sampling": self.workload.sampler_mesh} | {n: x.place for n, x in self.workload.placed.items()}
         return {name: place.size for name, place in places.items() if isinstance(place, Mesh)}
 
     def excess(self, phase: str) -> int:
@@ -109,11 +109,11 @@ def counted(workload: Workload, cache_tokens: int | None = None) -> Workload:
     free = workload.step.policy.backend.memory - sum(Footprint(workload).memory["always"].values())
     for_sampling = for_update = free
     if workload.sampler_mesh:
-        for_sampling = workload.step.policy.backend.memory - sum(counting.snapshot_parts(workload).values())
+        for_sampling = workload.step.policy.backend.memory - sum(counting.sampler_weight_parts(workload).values())
     elif workload.samples_during_update:  # Each batch under way has a cache, and half of the memory serves them all.
         for_sampling, for_update = free // (2 * workload.staleness), free // 2
     cache_tokens = cache_tokens or cache_tokens_in(workload.sampler.policy.for_sampling, for_sampling)
-    return workload.limited(cache_tokens, sizing.activation_bytes(workload.step, for_update))
+    return workload.limited(cache_tokens, sizing.activation_bytes(workload.step, workload.placed, for_update))
 
 
 def fit(workload: Workload, phases: Sequence[str] = PHASES, may_cut_cache: bool = True) -> Footprint:

@@ -9,32 +9,32 @@ from jaxrl_llm.models import Policy
 from jaxrl_llm.parallel.capacity import bytes_per_device
 from jaxrl_llm.plan.workload import Workload
 from jaxrl_llm.rollout.sizes import Sizes, token_bytes
-from jaxrl_llm.train.outposts import Outpost
+from jaxrl_llm.runtime.placement import PlacedModel
 
 
 def state_parts(workload: Workload) -> dict[str, int]:
     """Resident on the trainer's chips at all times."""
-    state = workload.step.here(workload.state)
+    state = workload.local_state
     parts = {"weights": state.params, "optimiser state": (state.opt_state, state.memory)}
     parts |= {f"{name} weights": model for name, model in state.models.items()}
     return {name: bytes_per_device(tree) for name, tree in parts.items()}
 
 
-def snapshot_parts(workload: Workload) -> dict[str, int]:
+def sampler_weight_parts(workload: Workload) -> dict[str, int]:
     """Resident on the sampler's chips: a version for each batch that is under way."""
-    if not workload.snapshots:
+    if not workload.has_sampler_weights:
         return {}
-    trained = bytes_per_device(workload.step.policy.split(workload.samplers_state.params)[0])
-    return {"sampler's versions": bytes_per_device(workload.samplers_state) + workload.staleness * trained}
+    trained = bytes_per_device(workload.step.policy.split(workload.sampler_params)[0])
+    return {"sampler's versions": bytes_per_device(workload.sampler_weights) + workload.staleness * trained}
 
 
-def outpost_parts(workload: Workload, outpost: Outpost) -> dict[str, int]:
+def placed_parts(workload: Workload, placed: PlacedModel) -> dict[str, int]:
     """While its programs run, which are not compiled: so without activations."""
-    policy, own = outpost.policy, workload.state.models[outpost.model.name]
+    policy, own = placed.policy, workload.state.models[placed.model.name]
     trained, frozen = map(bytes_per_device, policy.split(policy.abstract_params))
     return {
-        f"{outpost.model.name} weights": bytes_per_device(own) + frozen * outpost.shares_weights,
-        "its gradient": trained * bool(outpost.loss),
+        f"{placed.model.name} weights": bytes_per_device(own) + frozen * placed.shares_weights,
+        "its gradient": trained * bool(placed.loss),
         "its copy of the weights": cast_bytes(policy),
     }
 

@@ -6,11 +6,13 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxrl_llm.core.state import own_weights
 from jaxrl_llm.errors import UserError
 from jaxrl_llm.parallel.capacity import bytes_per_device
 from jaxrl_llm.plan.workload import Workload
 from jaxrl_llm.rollout.cache import Sequences
-from jaxrl_llm.rollout.slots import Draws, Seats, Slots
+from jaxrl_llm.rollout.slots import Draws, SlotInputs, Slots
+from jaxrl_llm.runtime.collectors import Jitted
 
 _UNITS = {"B": 1, "K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
 
@@ -27,8 +29,8 @@ class Program(NamedTuple):
 
 def trace_sampler(workload: Workload) -> list[jax.stages.Traced]:
     """The jitted sampler; or for episodes on the host, their prefill and their decoding."""
-    if not workload.step.algorithm.plays_on_host:
-        return [workload.sampler.run_programs.trace_sampler(workload.samplers_state, workload.batch)]
+    if isinstance(workload.collector, Jitted):
+        return [workload.collector.trace(workload.sampler_weights, workload.batch)]
     sizes, prompts = workload.sizes, workload.batch
     slots = Slots(workload.sampler.policy.for_sampling, workload.sampler.sampling)
 
@@ -37,12 +39,12 @@ def trace_sampler(workload: Workload) -> list[jax.stages.Traced]:
 
     groups = sizes.shards, sizes.groups
     contexts = Sequences(zeros(*groups, -(-workload.prompt_tokens // sizes.page)), zeros(*groups))
-    start = Slots.start.trace(slots, workload.samplers_state.params, prompts, contexts, sizes)
+    start = Slots.start.trace(slots, workload.sampler_params, prompts, contexts, sizes)
     weights, cache, _ = start.out_info
     weights = jax.tree.map(_placed, weights, slots.policy.shardings(weights))
     cache = jax.tree.map(lambda x: _placed(x, slots.policy.layout.sharding(x.shape, ("rows", "heads"))), cache)
     each = zeros(sizes.shards * sizes.slots)
-    seats = Seats(each, each, each, each, each, each > 0, zeros(len(each), -(-workload.new_tokens // sizes.page)))
+    seats = SlotInputs(each, each, each, each, each, each > 0, zeros(len(each), -(-workload.new_tokens // sizes.page)))
     draws = Draws(jax.eval_shape(jax.random.key, 0), zeros(), zeros() > 0)
     return [
         start,
@@ -51,11 +53,13 @@ def trace_sampler(workload: Workload) -> list[jax.stages.Traced]:
 
 
 def trace_update(workload: Workload) -> jax.stages.Traced:
-    return workload.step.run_programs.trace_update(workload.state, workload.batch)
+    runtime = workload.step.runtime
+    scored = runtime.abstract_scored(own_weights(workload.state), workload.batch)
+    return runtime.updater(donate=True).trace(workload.state, scored)
 
 
 def compile_sampler(workload: Workload) -> Program:
-    weights = bytes_per_device(workload.samplers_state.params)
+    weights = bytes_per_device(workload.sampler_params)
     first, *later = trace_sampler(workload)
     found = [_compile(first, weights), *(_compile(x, 0) for x in later)]
     compiled = tuple(x for program in found for x in program.compiled) if all(x.compiled for x in found) else ()
@@ -63,7 +67,7 @@ def compile_sampler(workload: Workload) -> Program:
 
 
 def compile_update(workload: Workload) -> Program:
-    return _compile(trace_update(workload), bytes_per_device(workload.step.here(workload.state)))
+    return _compile(trace_update(workload), bytes_per_device(workload.local_state))
 
 
 def _placed(x: Any, sharding: Any) -> jax.ShapeDtypeStruct:

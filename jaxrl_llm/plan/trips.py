@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrl_llm.core.packing import pack
 from jaxrl_llm.kernels.masks import can_see, needed_blocks
 from jaxrl_llm.plan.workload import Workload
 from jaxrl_llm.rollout.cache import PAGES_MOVED_TOGETHER
 from jaxrl_llm.rollout.scheduler import Progress, Schedule, reschedule
-from jaxrl_llm.train.packing import pack
 from jaxrl_llm.types import Batch, Prompts
 
 

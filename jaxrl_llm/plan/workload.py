@@ -1,16 +1,23 @@
 """The largest step that a config allows: every prompt and response at its limit, and nothing skipped."""
 
 import functools
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from jax.sharding import Mesh
 
+from jaxrl_llm.core.generation import Generation
+from jaxrl_llm.core.gradient import Named
+from jaxrl_llm.core.state import own_weights
 from jaxrl_llm.kernels import round_up
 from jaxrl_llm.models import Policy
+from jaxrl_llm.parts import POLICY
 from jaxrl_llm.rollout.sizes import Sizes
+from jaxrl_llm.runtime.collectors import Jitted, OnHost
+from jaxrl_llm.runtime.placement import PlacedModel, local_state
+from jaxrl_llm.runtime.sampler_weights import SamplerWeights
 from jaxrl_llm.train import Step, TrainState
-from jaxrl_llm.train.snapshots import Snapshots
-from jaxrl_llm.types import Prompts
+from jaxrl_llm.types import Params, Prompts
 
 
 @dataclass(frozen=True)
@@ -42,14 +49,22 @@ class Workload:
         """Whether the sampler's cache lies on the trainer's devices while the update runs."""
         return bool(self.staleness and self.step.algorithm.plays_on_host and not self.sampler_mesh)
 
-    @functools.cached_property
-    def snapshots(self) -> Snapshots | None:
-        is_apart = self.step.algorithm.samples and (self.staleness or self.sampler_mesh)
-        return Snapshots(self.step, self.sampler_mesh) if is_apart else None
+    @property
+    def placed(self) -> Mapping[str, PlacedModel]:
+        return self.step.runtime.placed
 
     @property
-    def sampler(self) -> Step:
-        return self.snapshots.step if self.snapshots else self.step
+    def has_sampler_weights(self) -> bool:
+        """Whether the sampler works on a copy of the weights."""
+        return bool(self.step.algorithm.samples and (self.staleness or self.sampler_mesh))
+
+    @property
+    def collector(self) -> Jitted | OnHost:
+        return self.step.runtime.sampler(self.sampler_mesh if self.has_sampler_weights else None)
+
+    @property
+    def sampler(self) -> Generation:
+        return self.collector.generation
 
     @property
     def responses(self) -> int:
@@ -100,6 +115,19 @@ class Workload:
         """Abstract."""
         return self.step.abstract_state(self.batch)
 
+    @property
+    def local_state(self) -> TrainState:
+        """The part of it that is on the trainer's devices."""
+        return local_state(self.state, self.placed)
+
     @functools.cached_property
-    def samplers_state(self) -> TrainState:
-        return self.step.here(self.snapshots.abstract(self.state) if self.snapshots else self.state)
+    def sampler_weights(self) -> Named:
+        """Those that the sampler's programs read. Abstract."""
+        weights = own_weights(self.state)
+        if self.has_sampler_weights:
+            weights = SamplerWeights(self.step, self.placed, self.sampler_mesh).abstract(weights)
+        return self.collector.own_weights(weights)
+
+    @property
+    def sampler_params(self) -> Params:
+        return self.sampler_weights[POLICY.name]

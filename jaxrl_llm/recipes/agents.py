@@ -10,7 +10,7 @@ from jaxrl_llm.envs import tools
 from jaxrl_llm.parts import Transform, traits
 from jaxrl_llm.recipes.composition import compose
 from jaxrl_llm.train import Algorithm
-from jaxrl_llm.types import MEASURES, Batch
+from jaxrl_llm.types import Batch
 
 _shaping = Transform.using(traits=(traits.SHAPED,))
 
@@ -34,7 +34,7 @@ def retool(**changes: Any) -> Algorithm:
 
     @_shaping
     def soften(batch: Batch) -> Batch:
-        wrong = jnp.minimum(-0.6, -1 + 0.1 * batch.extras[MEASURES]["calls"])
+        wrong = jnp.minimum(-0.6, -1 + 0.1 * batch.episode.measures["calls"])
         return transforms.replace_outcome(batch, "retool", jnp.where(batch.verdict.value > 0, 1.0, wrong))
 
     own = dict(transforms=[soften], clip_high=0.28, reduce=losses.token_mean)
@@ -50,7 +50,7 @@ def artist(**changes: Any) -> Algorithm:
 
     @_shaping
     def shape(batch: Batch) -> Batch:
-        seen = batch.extras[MEASURES]
+        seen = batch.episode.measures
         called, answered = seen["calls"] > 0, seen["answered"]
         form = 0.25 * (called + answered) + 0.5 * called * answered * (seen["malformed"] == 0)
         worked = masked.divide(seen["calls"] - seen["failed_calls"], seen["calls"])
@@ -68,7 +68,7 @@ def tool_star(corpus: str = "", url: str = "", both: float = 0.1, **changes: Any
 
     @_shaping
     def shape(batch: Batch) -> Batch:
-        seen, found = batch.extras[MEASURES], batch.need("reward").value
+        seen, found = batch.episode.measures, batch.need("reward").value
         bonus = both * (found > 0) * (seen["calls/search"] > 0) * (seen["calls/python"] > 0)
         return transforms.add_reward(
             batch, "tool_star", jnp.where(seen["answered"] > seen["malformed"], bonus, -1 - found)

@@ -16,7 +16,7 @@ from jaxrl_llm.data import variations
 from jaxrl_llm.errors import require, unknown
 from jaxrl_llm.parts import Part, Transform, traits
 from jaxrl_llm.recipes.composition import compose
-from jaxrl_llm.responses import GREEDY_REWARD, demonstration, sampled
+from jaxrl_llm.responses import demonstration, sampled
 from jaxrl_llm.selections import from_data, from_policy
 from jaxrl_llm.train import Algorithm
 from jaxrl_llm.types import Batch, Score
@@ -123,7 +123,7 @@ def cgpo(
 
 
 def _calibrated(batch: Batch) -> Array:
-    reward, baseline = batch.need("reward"), batch.extras[GREEDY_REWARD]
+    reward, baseline = batch.need("reward"), batch.greedy_reward
     return jax.nn.sigmoid(reward.value - baseline.value) * (reward.valid & baseline.valid)
 
 

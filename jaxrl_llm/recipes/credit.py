@@ -30,7 +30,7 @@ def copo(sharpness: float = 5.0, threshold: float = 1.0, clip: float = 0.2, **ch
         return replace(batch, extras=batch.extras | {"local": local * selections.right(batch).any(axis=1)})
 
     local = Part.using(transforms=(Transform(measure, uses_model=True),), separable=True)(
-        lambda outputs, batch: batch.extras["local"][:, None, None]
+        lambda outputs, batch: batch.note("local")[:, None, None]
     )
     rest = replace(local, function=lambda outputs, batch: 1 - local(outputs, batch))
     within, across = (

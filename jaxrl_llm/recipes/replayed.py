@@ -8,7 +8,6 @@ from jax import Array
 from jaxrl_llm import advantages, envs, losses, masked, selections, strategies
 from jaxrl_llm.advantages.base import advantage
 from jaxrl_llm.recipes.composition import compose
-from jaxrl_llm.strategies.credit import note
 from jaxrl_llm.train import Algorithm
 from jaxrl_llm.types import Batch
 
@@ -34,7 +33,7 @@ def rorecomp(share: float = 0.8, horizon: int = 500, **changes: Any) -> Algorith
 
     @advantage(usual)
     def estimate(batch: Batch) -> Array:
-        stored = masked.mean(note(batch, "advantage"), batch.mask, axis=-1)
+        stored = masked.mean(batch.note("advantage"), batch.mask, axis=-1)
         return jnp.where(selections.replayed(batch), stored, usual(batch))
 
     own = dict(advantage=estimate, reduce=losses.token_mean)

@@ -12,7 +12,7 @@ from jaxrl_llm.errors import require
 from jaxrl_llm.parts import Transform, traits
 from jaxrl_llm.recipes.composition import compose
 from jaxrl_llm.train import Algorithm
-from jaxrl_llm.types import MEASURES, Batch
+from jaxrl_llm.types import Batch
 
 
 def router_r1(
@@ -47,7 +47,7 @@ def _priced(weight: float, window: int) -> Transform:
     @Transform.using(name="costs", init=lambda prompts: jnp.full(window, -1.0, jnp.float32), traits=(traits.SHAPED,))
     def transform(batch: Batch, latest: Array) -> tuple[Batch, Array]:
         """`latest` has the newest first, and -1 where it is not full yet."""
-        seen, reward = batch.extras[MEASURES], batch.need("reward")
+        seen, reward = batch.episode.measures, batch.need("reward")
         size = jnp.sqrt(seen["cost"].astype(jnp.float32))
         joined = jnp.concatenate([jnp.where(reward.valid, size, -1.0).reshape(-1), latest])
         latest = joined[jnp.argsort(joined < 0, stable=True)[:window]]

@@ -10,8 +10,8 @@ from jax import Array
 from jaxrl_llm import envs, hooks, losses, masked, readouts, selections, strategies, transforms
 from jaxrl_llm.advantages.base import advantage
 from jaxrl_llm.data import Example
+from jaxrl_llm.data.disk_list import spool
 from jaxrl_llm.data.preparations import extended
-from jaxrl_llm.data.spool import spool
 from jaxrl_llm.envs import tools
 from jaxrl_llm.envs.evidence import StepSearch
 from jaxrl_llm.errors import require
@@ -21,7 +21,7 @@ from jaxrl_llm.recipes.composition import compose
 from jaxrl_llm.recipes.critics import ppo_slots
 from jaxrl_llm.strategies import in_role
 from jaxrl_llm.train import Algorithm
-from jaxrl_llm.types import MEASURES, TURN_MEASURES, Batch
+from jaxrl_llm.types import Batch
 
 _BY_TURN = {traits.EPISODES: "it gives credit by turn. Set its `environment`."}
 
@@ -35,7 +35,7 @@ def step_search(weight: float = 0.6, keys: float = 0.618, corpus: str = "", url:
 
     @Transform.using(traits=(traits.SHAPED,))
     def shape(batch: Batch) -> Batch:
-        seen = batch.extras[MEASURES]
+        seen = batch.episode.measures
         kept = jnp.where(seen["answered"][..., None] > 0, batch.need("token_rewards"), 0.0)
         change = jnp.where(seen["answered"] > 0, keys * seen["keys"], -1 - batch.need("reward").value)
         return transforms.add_reward(replace(batch, token_rewards=kept), "step_search", change)
@@ -54,7 +54,7 @@ def spa_rl(grounding: float = 0.5, **changes: Any) -> Algorithm:
 
     @Transform.using(reads=turns.values_of(model), traits=(traits.SHAPED,), requires=_BY_TURN)
     def attribute(batch: Batch) -> Batch:
-        reward, measures = batch.need("reward"), batch.extras.get(TURN_MEASURES, {})
+        reward, measures = batch.need("reward"), batch.episode.turn_measures
         failed = [
             jnp.take_along_axis(measures[x], batch.need("segments"), -1, mode="clip")
             for x in ("malformed", "failed_calls")

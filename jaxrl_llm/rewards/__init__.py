@@ -1,14 +1,14 @@
 """Rewards: array functions that run inside the jitted step, and Python functions of text that run on the host."""
 
 from jaxrl_llm.rewards.base import Reward, combined, jitted
+from jaxrl_llm.rewards.from_verifier import each
 from jaxrl_llm.rewards.functions import host, own, text_of
 from jaxrl_llm.rewards.hosted import Completion
 from jaxrl_llm.rewards.learned import ensemble, reward_model
-from jaxrl_llm.rewards.lifting import each
 from jaxrl_llm.rewards.mixing import column, gated, par, routed, where_scored, zero
 from jaxrl_llm.rewards.numbers import last_number
 from jaxrl_llm.rewards.shaping import episode, finished, length
-from jaxrl_llm.rewards.spelling import exact_match, matches
+from jaxrl_llm.rewards.token_tables import exact_match, matches
 from jaxrl_llm.rewards.verified import (
     answer_f1,
     boxes,

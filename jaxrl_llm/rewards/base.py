@@ -52,7 +52,7 @@ class Reward:
     """At least 1 if a response is right. Evaluation counts this."""
     on_device: Mapping[str, JittedFunction] = field(default_factory=dict)
     on_host: Mapping[str, Hosted] = field(default_factory=dict)
-    twins: Mapping[str, Hosted] = field(default_factory=dict)
+    text_versions: Mapping[str, Hosted] = field(default_factory=dict)
     """For jitted components: the same on text."""
 
     @classmethod
@@ -83,11 +83,13 @@ class Reward:
 
     @property
     def needs_answers(self) -> bool:
-        return any("answer" in x.needs and x.applies is None for x in (*self.on_host.values(), *self.twins.values()))
+        return any(
+            "answer" in x.needs and x.applies is None for x in (*self.on_host.values(), *self.text_versions.values())
+        )
 
     def check(self, examples: Sequence[Example]) -> None:
         """Refuses data that lacks a column which a component needs, and a machine that lacks its tools."""
-        for name, component in {**self.twins, **self.on_host}.items():
+        for name, component in {**self.text_versions, **self.on_host}.items():
             component.check(name, examples)
 
     def device_values(self, rollout: Rollout, models: Probe | None = None) -> Values:
@@ -126,7 +128,7 @@ class Reward:
         scorer = groups % (1 if any(x.together for x in self.on_host.values()) else jax.process_count())
         own = rollout.valid & (scorer == jax.process_index())[:, None]
         scored = np.full((len(names), *own.shape), np.nan, np.float32)
-        with hosts.together("scoring"):
+        with hosts.together("scoring", is_slow=True):
             for name, value in values.items():
                 reject_infinite(name, np.asarray(value)[own])
             completions = _completions(rollout, own, tokenizer, examples) if self.on_host else []
@@ -145,9 +147,9 @@ class Reward:
 
     def of_text(self, completions: Sequence[Completion]) -> dict[str, np.ndarray]:
         """`"reward"` and each component for text that is already written, with NaN for unscored."""
-        for name in self.on_device.keys() - self.twins.keys():
+        for name in self.on_device.keys() - self.text_versions.keys():
             raise UserError(f"The reward '{name}' reads tokens, so it cannot score a file of text. Use a host reward.")
-        components = {**self.twins, **self.on_host}.items()
+        components = {**self.text_versions, **self.on_host}.items()
         values = {k: v for name, x in components for k, v in x.values(name, completions, Progress()).items()}
         total = self.combine({name: Score.of(value[:, None]) for name, value in values.items()})
         return values | {"reward": np.where(total.valid, total.value, np.nan)[:, 0]}
@@ -158,7 +160,9 @@ class Reward:
         def adapted(combine: Combine) -> Combine:
             return lambda components: combine({name: components[rename(name)] for name in self.names})
 
-        kinds = ({rename(name): x for name, x in kind.items()} for kind in (self.on_device, self.on_host, self.twins))
+        kinds = (
+            {rename(name): x for name, x in kind.items()} for kind in (self.on_device, self.on_host, self.text_versions)
+        )
         return Reward(adapted(self.combine), adapted(self.outcome), *kinds)  # type: ignore[arg-type]
 
     def __add__(self, other: "Reward | JittedFunction | float") -> "Reward":
@@ -189,8 +193,10 @@ def jitted(function: JittedFunction, name: str | None = None, twin: Reward | Non
     `twin` is a host reward that gives the same on text, for `jaxrl-llm score`.
     """
     key = name or name_of(function)
-    twins = {key: next(iter(twin.on_host.values()))} if twin else {}
-    return Reward(operator.itemgetter(key), operator.itemgetter(key), on_device={key: function}, twins=twins)
+    text_versions = {key: next(iter(twin.on_host.values()))} if twin else {}
+    return Reward(
+        operator.itemgetter(key), operator.itemgetter(key), on_device={key: function}, text_versions=text_versions
+    )
 
 
 def hosted(name: str, component: Hosted) -> Reward:
@@ -209,7 +215,8 @@ def combined(function: Callable[..., Score], *rewards: Reward) -> Reward:
             known.setdefault(name, component) is component, f"Two rewards are named '{name}'. Give one another `name`."
         )
     kinds = {
-        kind: {k: v for x in rewards for k, v in getattr(x, kind).items()} for kind in ("on_device", "on_host", "twins")
+        kind: {k: v for x in rewards for k, v in getattr(x, kind).items()}
+        for kind in ("on_device", "on_host", "text_versions")
     }
     return replace(rewards[0], combine=lambda found: function(*(x.combine(found) for x in rewards)), **kinds)  # type: ignore[arg-type]
 

@@ -13,7 +13,7 @@ from jaxrl_llm.data import Example
 from jaxrl_llm.data.examples import find_column
 from jaxrl_llm.errors import require
 from jaxrl_llm.models import Policy
-from jaxrl_llm.parallel import hosts, turns
+from jaxrl_llm.parallel import dispatch_lock, hosts
 from jaxrl_llm.types import Params
 
 _ALIASES = {"tests": ("test", "test_list", "input_output")}  # HumanEval's, MBPP's and APPS's.
@@ -99,7 +99,7 @@ class Hosted:
 
     def _grades(self, own: list[Completion], progress: Progress) -> Sequence[Any]:
         if self.collective and jax.process_count() == 1:
-            turns.take()
+            dispatch_lock.take()
         if not (self.collective and progress.policy and jax.process_count() > 1):
             return self.score(own, progress) if own else ()
         with hosts.together("scoring"):  # A host on which an earlier component failed says so here.

@@ -15,9 +15,9 @@ from jaxrl_llm.data import Formatting, Response, Tokenizer
 from jaxrl_llm.data.contexts import with_reference
 from jaxrl_llm.data.examples import find_prompt
 from jaxrl_llm.data.formatting import Encoded, encode_example
-from jaxrl_llm.data.framing import as_data
-from jaxrl_llm.data.prompts import IS_CHAT
+from jaxrl_llm.data.observations import as_data
 from jaxrl_llm.errors import UserError, require, unknown
+from jaxrl_llm.extras import IS_CHAT
 from jaxrl_llm.models import Policy, scoring
 from jaxrl_llm.parts import REWARD_MODEL
 from jaxrl_llm.rewards.base import Reading, Reward, combined, hosted, jitted

@@ -107,8 +107,10 @@ def routed(routes: Mapping[str, Reward], by: str = "data_source") -> Reward:
             return replace(part, applies=lambda x: route(x) == index and (part.applies is None or part.applies(x)))
 
         named = reward.renamed(lambda name: f"{names[index]}/{name}")
-        on_host, twins = ({name: narrow(part) for name, part in kind.items()} for kind in (named.on_host, named.twins))
-        return replace(named, on_host=on_host, twins=twins)
+        on_host, text_versions = (
+            {name: narrow(part) for name, part in kind.items()} for kind in (named.on_host, named.text_versions)
+        )
+        return replace(named, on_host=on_host, text_versions=text_versions)
 
     def select(chosen: Score, *scores: Score) -> Score:
         taken = [chosen.value == index for index in range(len(scores))]

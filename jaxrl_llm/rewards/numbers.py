@@ -11,7 +11,7 @@ from jaxtyping import Bool, Int, UInt8
 
 from jaxrl_llm.data import Tokenizer
 from jaxrl_llm.rewards.base import Reward, jitted
-from jaxrl_llm.rewards.lifting import each
+from jaxrl_llm.rewards.from_verifier import each
 from jaxrl_llm.types import Rollout
 from jaxrl_llm.verifiers import numbers
 from jaxrl_llm.verifiers.numbers import DECORATION, MINUS
@@ -28,7 +28,7 @@ def last_number(tokenizer: Tokenizer, require_finished: bool = True) -> Reward:
 
     def reward(rollout: Rollout) -> Array:
         said = _read_tokens(table, rollout.tokens, rollout.written)
-        gold = jax.vmap(_read)(rollout.prompts.extras["answer"])
+        gold = jax.vmap(_read)(rollout.prompts.answer)
         is_right = said.found & jnp.all(said.digits == gold.digits[:, None], axis=-1)
         if require_finished:
             is_right &= rollout.finished

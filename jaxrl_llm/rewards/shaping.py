@@ -4,7 +4,7 @@ from jax import Array
 
 from jaxrl_llm.errors import unknown
 from jaxrl_llm.rewards.base import Reward, jitted
-from jaxrl_llm.types import MEASURES, Rollout
+from jaxrl_llm.types import Rollout
 
 
 def length() -> Reward:
@@ -16,7 +16,7 @@ def episode(name: str = "success", most: float | None = None) -> Reward:
     """Jitted: the sum of one of the environment's measures, up to `most`. Its turns' rewards count anyway."""
 
     def reward(rollout: Rollout) -> Array:
-        if name not in (measures := rollout.extras.get(MEASURES, {})):
+        if name not in (measures := rollout.episode.measures):
             raise unknown("measure", name, measures, "It needs a method with an environment, such as 'ragen'.")
         return measures[name].clip(max=most)
 

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from jaxrl_llm import verifiers
 from jaxrl_llm.errors import require
 from jaxrl_llm.rewards.base import Reward, hosted
+from jaxrl_llm.rewards.from_verifier import lifted
 from jaxrl_llm.rewards.hosted import Completion, Hosted, Progress, cell
-from jaxrl_llm.rewards.lifting import lifted
 
 answer_f1 = lifted(verifiers.answer_f1, "correct", "f1")
 boxes = lifted(verifiers.boxes, "correct")

@@ -11,7 +11,7 @@ from jaxrl_llm.rollout.environments import ArrayEnvironment, Episodes
 from jaxrl_llm.types import Prompts, Stop
 
 
-class Course(NamedTuple):
+class EpisodeState(NamedTuple):
     """How each of N episodes has gone."""
 
     state: Any
@@ -24,7 +24,7 @@ class Course(NamedTuple):
     """ABSENT until a turn has ended it."""
 
     @classmethod
-    def begin(cls, episodes: Episodes, prompts: Prompts, group_size: int, width: int) -> "Course":
+    def begin(cls, episodes: Episodes, prompts: Prompts, group_size: int, width: int) -> "EpisodeState":
         assert isinstance(episodes.environment, ArrayEnvironment)
         state = jax.tree.map(lambda x: jnp.repeat(x, group_size, axis=0), jax.vmap(episodes.environment.reset)(prompts))
         zeros = jnp.zeros(len(prompts.length) * group_size, jnp.int32)
@@ -33,15 +33,21 @@ class Course(NamedTuple):
         )
 
 
-def respond(episodes: Episodes, course: Course, tokens: Array, length: Array, limit: Array) -> tuple[Course, Array]:
-    """For one episode whose turn has just ended: its course, and its tokens with the observation after them."""
+def respond(
+    episodes: Episodes, episode_state: EpisodeState, tokens: Array, length: Array, limit: Array
+) -> tuple[EpisodeState, Array]:
+    """For one episode whose turn has just ended: its state, and its tokens with the observation after them."""
     assert isinstance(episodes.environment, ArrayEnvironment)
     places = jnp.arange(len(tokens))
-    state, feedback = episodes.environment.step(course.state, tokens, (places >= course.start) & (places < length))
+    state, feedback = episodes.environment.step(
+        episode_state.state, tokens, (places >= episode_state.start) & (places < length)
+    )
     start = length + jnp.clip(feedback.length, 1, episodes.max_observation_tokens)
-    reasons = [jnp.asarray(feedback.done), course.turns + 1 >= episodes.max_turns, start >= limit]
+    reasons = [jnp.asarray(feedback.done), episode_state.turns + 1 >= episodes.max_turns, start >= limit]
     stop = jnp.select(reasons, [Stop.FINISHED.value, Stop.TURN_LIMIT.value, Stop.TOKEN_LIMIT.value], Stop.ABSENT.value)
     is_given = (places >= length) & (places < start) & (stop == Stop.ABSENT.value)
-    rewards = course.rewards.at[course.turns].set(feedback.reward)
-    course = Course(state, course.turns + 1, start, course.written & ~is_given, rewards, stop)
-    return course, jnp.where(is_given, jnp.asarray(feedback.tokens).at[places - length].get(mode="clip"), tokens)
+    rewards = episode_state.rewards.at[episode_state.turns].set(feedback.reward)
+    episode_state = EpisodeState(
+        state, episode_state.turns + 1, start, episode_state.written & ~is_given, rewards, stop
+    )
+    return episode_state, jnp.where(is_given, jnp.asarray(feedback.tokens).at[places - length].get(mode="clip"), tokens)

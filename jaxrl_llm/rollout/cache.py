@@ -15,12 +15,12 @@ from jaxtyping import Bool, Float, Int
 from jaxrl_llm.kernels import CACHE_AXES, NO_PAGE, Addresses, LayerCache, Prefixes, Reach, Segment
 from jaxrl_llm.masked import first_places
 from jaxrl_llm.models import Policy
+from jaxrl_llm.models.image_inputs import ImageInputs, gather_features
 from jaxrl_llm.models.network import Hidden
-from jaxrl_llm.models.views import View, look
 from jaxrl_llm.types import Params, Prompts
 
 Cache: TypeAlias = list[LayerCache]
-Inputs: TypeAlias = Callable[[Int[Array, "D R"], Int[Array, "D R N"]], tuple[Int[Array, "D R N"], View | None]]
+Inputs: TypeAlias = Callable[[Int[Array, "D R"], Int[Array, "D R N"]], tuple[Int[Array, "D R N"], ImageInputs | None]]
 """`inputs(sequence, at)` gives the tokens at some places of some sequences, and their view with D x R rows."""
 
 PAGES_MOVED_TOGETHER = 16
@@ -55,7 +55,7 @@ def extend(
     cache: Cache,
     tokens: Int[Array, "D R L"],
     addresses: Addresses,
-    view: View | None = None,
+    view: ImageInputs | None = None,
     reach: Reach | None = None,
 ) -> Hidden:
     """Runs the model on L tokens of each row, and adds them to the cache. The result has D x R rows.
@@ -135,14 +135,16 @@ def prefill(
     return _in_batches(unfilled, min(policy.backend.prefill_rows, count * blocks), fill, (cache, last))
 
 
-def prompt_inputs(prompts: Prompts, row: Int[Array, "D R"], at: Int[Array, "D R N"]) -> tuple[Array, View | None]:
-    """`Inputs` from some rows of a batch, whose images have been through `policy.see`."""
+def prompt_inputs(
+    prompts: Prompts, row: Int[Array, "D R"], at: Int[Array, "D R N"]
+) -> tuple[Array, ImageInputs | None]:
+    """`Inputs` from some rows of a batch, whose images have been through `policy.encode_images`."""
     tokens = prompts.tokens.at[row[..., None], at].get(mode="clip")
-    return tokens, look(prompts.images, prompts.tokens.shape[1], row.reshape(-1, 1), _rows(at))
+    return tokens, gather_features(prompts.images, prompts.tokens.shape[1], row.reshape(-1, 1), _rows(at))
 
 
 def last_states(policy: Policy, weights: Params, prompts: Prompts) -> Float[Array, "B width"]:
-    """The hidden state after each prompt, whose images have been through `policy.see`. Padding costs nothing."""
+    """The hidden state after each prompt, whose images are encoded already. Padding costs nothing."""
     shards, (count, width) = policy.layout.count("rows"), prompts.tokens.shape
     each, blocks = -(-count // shards), -(-width // policy.backend.page)
     rows = jnp.arange(shards * each).reshape(shards, each)

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from jaxrl_llm.data import Example, Formatting, Image, Response, Tokenizer
+from jaxrl_llm.data.disk_list import spool
 from jaxrl_llm.data.examples import Transcript
-from jaxrl_llm.data.framing import within_text
-from jaxrl_llm.data.spool import spool
+from jaxrl_llm.data.observations import within_text
 from jaxrl_llm.errors import require
-from jaxrl_llm.rollout.acting import act
+from jaxrl_llm.rollout.environment_threads import act
 from jaxrl_llm.rollout.environments import Environment, Episodes
 from jaxrl_llm.rollout.transcripts import Turn
 from jaxrl_llm.verifiers.answers import structured

@@ -16,9 +16,9 @@ from jaxtyping import Bool, Float, Int
 from jaxrl_llm.kernels import NO_PAGE, Addresses
 from jaxrl_llm.masked import first_places
 from jaxrl_llm.models import Policy
-from jaxrl_llm.models.views import View, shift_after
+from jaxrl_llm.models.image_inputs import ImageInputs, shift_after
 from jaxrl_llm.rollout import cache as paged
-from jaxrl_llm.rollout.array_episodes import Course, respond
+from jaxrl_llm.rollout.array_episodes import EpisodeState, respond
 from jaxrl_llm.rollout.cache import Cache, of_shard
 from jaxrl_llm.rollout.environments import Episodes
 from jaxrl_llm.rollout.sampling import Sampling, choose
@@ -40,7 +40,7 @@ class Record(NamedTuple):
     evictions: Int[Array, "N"] | None
     cutoffs: Float[Array, "N T"] | None
     routes: Float[Array, "N T"] | None
-    course: Course | None
+    episode_state: EpisodeState | None
 
 
 class Usage(NamedTuple):
@@ -64,7 +64,7 @@ class Engine:
     """In the sampler's layout."""
     weights: Params
     prompts: Prompts
-    """Their images have been through `policy.see`."""
+    """Their images have been through `policy.encode_images`."""
     key: Array
     sampling: Sampling
     limits: Int[Array, "N"]
@@ -99,14 +99,16 @@ class Engine:
             evictions=counts if sizes.can_run_out else None,
             cutoffs=numbers if self.sampling.replay_cutoff else None,
             routes=numbers if self.policy.network.has_experts else None,
-            course=Course.begin(episodes, self.prompts, self.sampling.group_size, limit) if episodes else None,
+            episode_state=EpisodeState.begin(episodes, self.prompts, self.sampling.group_size, limit)
+            if episodes
+            else None,
         )
         usage = Usage(jnp.zeros(sizes.shards, jnp.int32), jnp.zeros(sizes.shards, jnp.float32))
         return _State(paged.empty_cache(self.policy, sizes.segments), record, Schedule.empty(sizes), usage)
 
     def is_left(self, record: Record, response: Array) -> Array:
         """Whether each response has tokens to come. A number past the last has none."""
-        has_ended = record.finished if record.course is None else record.course.stop > 0
+        has_ended = record.finished if record.episode_state is None else record.episode_state.stop > 0
         return (~has_ended & (record.length < self.limits)).at[response].get(mode="fill", fill_value=False)
 
     def stride(self, state: _State) -> _State:
@@ -152,7 +154,7 @@ class Engine:
         opening = self.prompts.tokens.at[prompt, self.prompts.length.at[prompt].get(mode="clip") - 1].get(mode="clip")
         return jnp.where(at == 0, opening, record.tokens.at[response, at - 1].get(mode="clip"))
 
-    def inputs(self, record: Record, sequence: Array, at: Array) -> tuple[Array, View | None]:
+    def inputs(self, record: Record, sequence: Array, at: Array) -> tuple[Array, ImageInputs | None]:
         """The `Inputs` of prefill."""
         queues = self.queues
         response = of_shard(jnp.concatenate([queues[..., 0], queues.reshape(len(queues), -1)], axis=1), sequence)
@@ -219,7 +221,7 @@ class Engine:
         tokens = self.fed(record, response[..., None], addresses.at)
         rows, position = response.reshape(-1), jnp.maximum(addresses.at, 0).reshape(-1)
         prompt, number = jnp.divmod(rows, sampling.group_size)
-        view = View.of_text(None if shift is None else shift[prompt])
+        view = ImageInputs.of_text(None if shift is None else shift[prompt])
         hidden = paged.extend(policy, self.weights, cache, tokens, addresses, view, width.reach)
 
         def pick(logits: Array, prompt: Array, number: Array, position: Array) -> tuple[Array, ...]:
@@ -231,8 +233,8 @@ class Engine:
             picked = jax.vmap(pick)(logits, *policy.layout.constrain((prompt, number, position), "rows"))
         (token, logprob, cutoff), routes = policy.layout.constrain((picked, hidden.routes))
         finished = jnp.isin(token, jnp.asarray(policy.tokenizer.stop_ids + sampling.stop_ids, jnp.int32))
-        if record.course:
-            is_given = position < record.course.start[rows]
+        if record.episode_state:
+            is_given = position < record.episode_state.start[rows]
             token = jnp.where(is_given, record.tokens[rows, position], token)
             finished &= ~is_given
 
@@ -247,7 +249,7 @@ class Engine:
             cutoffs=None if record.cutoffs is None else noted(record.cutoffs, cutoff),
             routes=None if record.routes is None else noted(record.routes, routes[:, 0]),
         )
-        if record.course:
+        if record.episode_state:
             record = self.respond(record, jnp.where(finished, rows, len(self.limits)))
         return hidden.caches, policy.layout.constrain(record)
 
@@ -255,10 +257,10 @@ class Engine:
         """Lets the environment reply to the episodes in `rows`. Those out of range have no turn that has ended."""
         assert self.episodes is not None
         chosen = jax.tree.map(
-            lambda x: x.at[rows].get(mode="clip"), (record.course, record.tokens, record.length, self.limits)
+            lambda x: x.at[rows].get(mode="clip"), (record.episode_state, record.tokens, record.length, self.limits)
         )
         replied = jax.vmap(functools.partial(respond, self.episodes))(*chosen)
-        course, tokens = jax.tree.map(
-            lambda x, new: x.at[rows].set(new, mode="drop"), (record.course, record.tokens), replied
+        episode_state, tokens = jax.tree.map(
+            lambda x, new: x.at[rows].set(new, mode="drop"), (record.episode_state, record.tokens), replied
         )
-        return record._replace(course=course, tokens=tokens)
+        return record._replace(episode_state=episode_state, tokens=tokens)

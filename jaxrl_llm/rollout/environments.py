@@ -13,8 +13,8 @@ from jax.typing import ArrayLike
 from jaxtyping import Bool, Int
 
 from jaxrl_llm.data import Example
+from jaxrl_llm.data.disk_list import spool
 from jaxrl_llm.data.examples import Messages
-from jaxrl_llm.data.spool import spool
 from jaxrl_llm.errors import require
 from jaxrl_llm.types import Prompts
 

@@ -13,23 +13,24 @@ from jaxrl_llm.data import Example, Formatting, Image, Tokenizer
 from jaxrl_llm.data.attachments import images_of
 from jaxrl_llm.data.image_formats import Placed
 from jaxrl_llm.errors import require
+from jaxrl_llm.extras import CUTOFFS, SPAN_REWARDS
 from jaxrl_llm.models import Policy
-from jaxrl_llm.models.views import View
+from jaxrl_llm.models.image_inputs import ImageInputs
 from jaxrl_llm.parallel import hosts
-from jaxrl_llm.rollout.acting import Actors, Reply
 from jaxrl_llm.rollout.cache import Sequences
+from jaxrl_llm.rollout.environment_threads import EnvironmentThreads, Reply
 from jaxrl_llm.rollout.environments import Environment, Episodes
 from jaxrl_llm.rollout.quotas import Quotas
 from jaxrl_llm.rollout.sampling import Sampling
 from jaxrl_llm.rollout.sizes import Sizes
-from jaxrl_llm.rollout.slots import CHUNK, Draws, Seats, Slots
-from jaxrl_llm.rollout.tables import alike, doubled, padded, to_rollout
+from jaxrl_llm.rollout.slots import CHUNK, Draws, SlotInputs, Slots
+from jaxrl_llm.rollout.to_rollout import alike, doubled, padded, to_rollout
 from jaxrl_llm.rollout.transcripts import Episode, Turn
-from jaxrl_llm.types import CUTOFFS, SPAN_REWARDS, Params, Prompts, Rollout, Stop
+from jaxrl_llm.types import Params, Prompts, Rollout, Stop
 
 
 @dataclass(frozen=True)
-class Manner:
+class PlayOptions:
     """How far episodes are played, and how."""
 
     until: Callable[[Episode], bool] | None = None
@@ -64,7 +65,7 @@ class _Running:
     """What the images in its cache, and those in `view`, do to its position."""
     unseen: Placed = Placed()  # noqa: RUF009
     """The images among the inputs that are not yet cached, until they are in `view`."""
-    view: View | None = None
+    view: ImageInputs | None = None
     """Of those inputs."""
     images: Placed = Placed()  # noqa: RUF009
     """All those among the inputs."""
@@ -121,7 +122,7 @@ class Player:
         starts: Sequence[Episode],
         key: Array,
         shape: tuple[int, ...],
-        manner: Manner | None = None,
+        options: PlayOptions | None = None,
     ) -> list[Episode]:
         """Each of `starts`, played on. Neighbours with the same tokens so far share one cache of those.
 
@@ -146,7 +147,7 @@ class Player:
             placed = [x.images_shown(tokenizer).then(x.images_seen, len(x.prompt)) for x, *_ in wave]
             images = tokenizer.sight.stack(placed, (rows,)) if any(x.at for x in placed) else None
             prompts = Prompts(padded(contexts, longest, np.int32), length, length, images=images)
-            played += self._wave(params, wave, prompts, sizes, key, first, manner or Manner())
+            played += self._wave(params, wave, prompts, sizes, key, first, options or PlayOptions())
             first += count
         found = iter(played)
         return [x if x.stop else next(found) for x in starts]
@@ -179,7 +180,7 @@ class Player:
         sizes: Sizes,
         key: Array,
         first: int,
-        manner: Manner,
+        options: PlayOptions,
     ) -> list[Episode]:
         sampling, tokenizer = self._slots.sampling, self._slots.policy.tokenizer
         queued = sizes.dealt(len(prompts.length), sampling.group_size).reshape(sizes.shards, -1).tolist()
@@ -193,37 +194,37 @@ class Player:
         }
         shares = [[running[number] for number in own if number in running] for own in queued]
         queues = [collections.deque(own[slot :: sizes.slots]) for own in shares for slot in range(sizes.slots)]
-        actors = Actors(self._episodes, sampling.group_size) if self._episodes else None
+        actors = EnvironmentThreads(self._episodes, sampling.group_size) if self._episodes else None
         cached: Any = self._dealt(sizes, prompts.length.tolist(), len(prompts.length))[1]
         pool = Quotas(sizes, cached, sampling.max_new_tokens)
         contexts = Sequences(pool.prompts[..., : -(-prompts.tokens.shape[1] // sizes.page)], cached)
         weights, cache, shifts = self._slots.start(params, prompts, contexts, sizes)
         shifts = np.zeros(len(groups)) if shifts is None else hosts.awaited(shifts)
-        draws = Draws(key, np.int32(first), np.bool_(manner.greedy))  # type: ignore[arg-type]
+        draws = Draws(key, np.int32(first), np.bool_(options.greedy))  # type: ignore[arg-type]
         self.prefilled += int(cached.sum())
         for x in running.values():
             x.shift = int(shifts[x.number // sampling.group_size])
             if x.episode.turns and (turn := x.episode.turns[-1]).is_open:
                 x.said = b"".join(tokenizer.token_bytes[token] for token in turn.tokens[:-1])
-                self._has_ended(x, turn.tokens[-1], actors, manner)
+                self._has_ended(x, turn.tokens[-1], actors, options)
 
         while seated := _next_in_line(queues, pool):
             able = enumerate(self.ready([seated.get(slot) for slot in range(len(queues))]))
             ready = [x if x and pool.grant(slot, x.wanted) else None for slot, x in able]
             if any(ready):
                 cache = self._feed(weights, cache, contexts, ready, pool, sizes)
-                shapes = sizes, pool.reach(), manner.alternatives
+                shapes = sizes, pool.reach(), options.alternatives
                 cache, *drawn = self._slots.sample(weights, cache, contexts, _seats(ready, pool), draws, *shapes)
                 for one, *chunk in zip(ready, *(x.tolist() for x in hosts.awaited(drawn)), strict=True):
                     if one:
-                        self._take(one, *chunk, actors, manner)
+                        self._take(one, *chunk, actors, options)
             elif not any(x.waits for x in seated.values()):
                 in_order = sorted(seated, key=lambda slot: (not seated[slot].cached, seated[slot].number))
                 for slot in pool.share_out([(slot, seated[slot].wanted) for slot in in_order]):
                     seated[slot].forget(int(shifts[seated[slot].number // sampling.group_size]))
                 continue
             for number, reply in actors.receive(wait=not any(ready)) if actors else ():
-                self._observe(running[number], reply, manner)
+                self._observe(running[number], reply, options)
         return [x.episode for x in running.values()]
 
     def _feed(
@@ -244,16 +245,16 @@ class Player:
             self.prefilled += int(length.sum())
         return cache
 
-    def _views(self, weights: Params, behind: dict[int, _Running], shape: tuple[int, ...]) -> View | None:
+    def _views(self, weights: Params, behind: dict[int, _Running], shape: tuple[int, ...]) -> ImageInputs | None:
         """For each shard, that of its episode's next inputs. Each observation is encoded alone, whenever it came."""
         policy = self._slots.policy
         if policy.tower is None:
             return None
         blanks: Any = np.zeros((*shape, 3), np.int32), np.zeros(shape, bool), np.zeros((*shape, policy.width), "f4")
-        found: Any = View(*blanks)
+        found: Any = ImageInputs(*blanks)
         for shard, x in behind.items():
             if x.unseen.at:
-                seen = hosts.awaited(self._slots.look(weights, policy.tokenizer.sight.stack([x.unseen], (1,))))
+                seen = hosts.awaited(self._slots.image_inputs(weights, policy.tokenizer.sight.stack([x.unseen], (1,))))
                 seen = seen._replace(shift=seen.shift + x.shift)
                 x.view, x.shift, x.unseen = seen, int(seen.shift[0, -1, 0]), Placed()
             found.shift[shard] = x.shift
@@ -265,21 +266,21 @@ class Player:
         return found
 
     def _take(self, x: _Running, *chunk: Any) -> None:
-        *drawn, actors, manner = chunk
+        *drawn, actors, options = chunk
         for token, logprob, cutoff, ids, chances in zip(*drawn, strict=True):
             x.inputs.append(token)
             x.sampled.append((token, logprob, cutoff, dict(zip(ids, chances, strict=True))))
             x.cached, x.count, x.room, self.sampled = x.cached + 1, x.count + 1, x.room - 1, self.sampled + 1
-            if self._has_ended(x, token, actors, manner):
+            if self._has_ended(x, token, actors, options):
                 return
 
-    def _has_ended(self, x: _Running, token: int, actors: Actors | None, manner: Manner) -> bool:
+    def _has_ended(self, x: _Running, token: int, actors: EnvironmentThreads | None, options: PlayOptions) -> bool:
         """Whether the model stops writing after `token`. If so, the episode is brought up to date."""
         tokenizer, before = self._slots.policy.tokenizer, len(x.said)
         x.said += tokenizer.token_bytes[token]
         is_closed = token in self._stop_ids
         ends = is_closed or any(stop in x.said[max(before - len(stop) + 1, 0) :] for stop in self._stops)
-        if not (ends or x.room <= 0 or x.count == manner.tokens):
+        if not (ends or x.room <= 0 or x.count == options.tokens):
             return False
         turns = list(x.episode.turns)
         turn = turns.pop() if turns and turns[-1].is_open else Turn(tokenizer)
@@ -287,12 +288,12 @@ class Player:
             turn,
             tokens=turn.tokens + tuple(new[0] for new in x.sampled),
             logprobs=turn.logprobs + tuple(new[1] for new in x.sampled),
-            alternatives=turn.alternatives + tuple(new[3] for new in x.sampled if manner.alternatives),
+            alternatives=turn.alternatives + tuple(new[3] for new in x.sampled if options.alternatives),
             is_open=bool(actors) or not ends,
         )
         if self._slots.sampling.replay_cutoff:
             turn = turn.noting(**{CUTOFFS: [new[2] for new in x.sampled]})
-        x.waits = ends and bool(actors) and manner.replies
+        x.waits = ends and bool(actors) and options.replies
         stop = (
             Stop.ABSENT
             if ends and actors
@@ -307,7 +308,7 @@ class Player:
             actors.send(x.number, x.episode, is_closed)
         return True
 
-    def _observe(self, x: _Running, reply: Reply, manner: Manner) -> None:
+    def _observe(self, x: _Running, reply: Reply, options: PlayOptions) -> None:
         assert self._episodes is not None
         *turns, turn = x.episode.turns
         stop = Stop(reply.stop)
@@ -327,7 +328,7 @@ class Player:
         )
         x.inputs += seen
         x.waits, x.room = False, x.room - len(seen)
-        x.is_over = bool(stop or x.count == manner.tokens or (manner.until and manner.until(x.episode)))
+        x.is_over = bool(stop or x.count == options.tokens or (options.until and options.until(x.episode)))
 
 
 def openings(
@@ -364,7 +365,7 @@ def _next_in_line(queues: list[collections.deque[_Running]], pool: Quotas) -> di
     return {slot: queue[0] for slot, queue in enumerate(queues) if queue}
 
 
-def _seats(ready: list[_Running | None], pool: Quotas) -> Seats:
+def _seats(ready: list[_Running | None], pool: Quotas) -> SlotInputs:
     rows = [(x.number, x.seat, x.cached, x.inputs[-1], x.shift) if x else (0,) * 5 for x in ready]
     columns: list[Any] = [*np.array(rows, np.int32).T, np.array([x is not None for x in ready]), pool.table.copy()]
-    return Seats(*columns)
+    return SlotInputs(*columns)

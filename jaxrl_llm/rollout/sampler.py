@@ -10,23 +10,12 @@ from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import Int
 
+from jaxrl_llm.extras import CUTOFFS, EVICTIONS, MEASURES, ROUTES, TURN_REWARDS
 from jaxrl_llm.models import Policy
 from jaxrl_llm.rollout.engine import Engine
 from jaxrl_llm.rollout.environments import Episodes
 from jaxrl_llm.rollout.sampling import Sampling
-from jaxrl_llm.types import (
-    CUTOFFS,
-    EVICTIONS,
-    MEASURES,
-    ROUTES,
-    TURN_REWARDS,
-    Origin,
-    Params,
-    Prompts,
-    Rollout,
-    Stop,
-    turns_of,
-)
+from jaxrl_llm.types import Origin, Params, Prompts, Rollout, Stop, turns_of
 
 
 def sample(
@@ -58,7 +47,7 @@ def sample(
     limits = jnp.where(prompts.length[:, None] > 0, limits, 0).reshape(-1)
     policy = policy.for_sampling
     weights = policy.cast(params)
-    seen = replace(prompts, images=policy.see(weights, prompts.images))
+    seen = replace(prompts, images=policy.encode_images(weights, prompts.images))
     with jax.named_scope("sample"):
         record, _ = Engine(policy, weights, seen, key, sampling, limits, greedy, episodes).run()
     record = policy.layout.constrain(jax.tree.map(lambda x: x.reshape(shape + x.shape[1:]), record))
@@ -66,16 +55,16 @@ def sample(
     stop = jnp.select([record.finished, record.length > 0], [Stop.FINISHED, Stop.TOKEN_LIMIT], Stop.ABSENT.value)
     optional = {ROUTES: record.routes, CUTOFFS: record.cutoffs, EVICTIONS: record.evictions}
     extras: dict[str, Any] = {name: x for name, x in optional.items() if x is not None}
-    if course := record.course:
-        written, stop = written & course.written, jnp.where(course.stop > 0, course.stop, stop)
-        extras |= {TURN_REWARDS: course.rewards, MEASURES: {}}
+    if episode_state := record.episode_state:
+        written, stop = written & episode_state.written, jnp.where(episode_state.stop > 0, episode_state.stop, stop)
+        extras |= {TURN_REWARDS: episode_state.rewards, MEASURES: {}}
     return Rollout(
         prompts=prompts,
         tokens=record.tokens,
         length=record.length,
-        logprobs=jnp.where(written, record.logprobs, 0.0) if course else record.logprobs,
+        logprobs=jnp.where(written, record.logprobs, 0.0) if episode_state else record.logprobs,
         written=written,
-        turn=turns_of(written) if course else jnp.zeros_like(record.tokens),
+        turn=turns_of(written) if episode_state else jnp.zeros_like(record.tokens),
         version=jnp.full_like(record.tokens, version),
         stop=stop.astype(jnp.int32),
         origin=jnp.full(shape, Origin.POLICY, jnp.int32).at[:, shape[1] - greedy :].set(Origin.GREEDY.value),

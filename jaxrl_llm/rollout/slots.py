@@ -11,7 +11,7 @@ from jaxtyping import Bool, Int
 
 from jaxrl_llm.kernels import NO_PAGE, Addresses, Reach
 from jaxrl_llm.models import Policy
-from jaxrl_llm.models.views import View, look, shift_after
+from jaxrl_llm.models.image_inputs import ImageInputs, gather_features, shift_after
 from jaxrl_llm.rollout import cache as paged
 from jaxrl_llm.rollout.cache import Cache, Sequences, of_shard
 from jaxrl_llm.rollout.sampling import Sampling, choose
@@ -22,7 +22,7 @@ CHUNK = 8
 """Tokens that are sampled before the host looks. Those after a stop text are thrown away."""
 
 
-class Seats(NamedTuple):
+class SlotInputs(NamedTuple):
     """What each of the S slots of all shards holds."""
 
     response: Int[Array, "S"]
@@ -59,7 +59,7 @@ class Slots:
     ) -> tuple[Params, Cache, Array | None]:
         """The cast weights, a cache with each shard's `contexts` from `prompts`, and any shifts."""
         policy, weights = self.policy, self.policy.cast(params)
-        prompts = replace(prompts, images=policy.see(weights, prompts.images))
+        prompts = replace(prompts, images=policy.encode_images(weights, prompts.images))
         rows = sizes.dealt(len(prompts.length), self.sampling.group_size)[..., 0] // self.sampling.group_size
         cache, _ = paged.prefill(
             policy,
@@ -72,10 +72,12 @@ class Slots:
         return weights, paged.lay_out(policy, cache), policy.layout.constrain(shift_after(prompts.images))
 
     @functools.partial(jax.jit, static_argnums=0)
-    def look(self, weights: Params, images: Images) -> View:
+    def image_inputs(self, weights: Params, images: Images) -> ImageInputs:
         """At an episode's observations, which may be as long as the episode."""
         width = self.sampling.max_new_tokens
-        return self.policy.layout.constrain(look(self.policy.see(weights, images), width, 0, jnp.arange(width)[None]))
+        return self.policy.layout.constrain(
+            gather_features(self.policy.encode_images(weights, images), width, 0, jnp.arange(width)[None])
+        )
 
     @functools.partial(jax.jit, static_argnums=(0, 6, 7, 8), donate_argnums=2)
     def sample(
@@ -83,7 +85,7 @@ class Slots:
         weights: Params,
         cache: Cache,
         contexts: Sequences,
-        seats: Seats,
+        seats: SlotInputs,
         draws: Draws,
         sizes: Sizes,
         reach: Reach,
@@ -114,7 +116,7 @@ class Slots:
             index, cache, token, active, record = carry
             at = seats.cached + index
             addresses = Addresses(by_shard(seats.table), by_shard(jnp.where(active, at, -1)), prefixes)
-            view = View.of_text(seats.shift)
+            view = ImageInputs.of_text(seats.shift)
             hidden = paged.extend(policy, weights, cache, by_shard(token), addresses, view, reach)
             logits = policy.logits(policy.head(weights), hidden.states, sampling.temperature)[:, 0]
             picked = jax.vmap(pick)(logits, draws.first + prompt, number, at)
@@ -135,11 +137,11 @@ class Slots:
         weights: Params,
         cache: Cache,
         contexts: Sequences,
-        seats: Seats,
+        seats: SlotInputs,
         slot: Int[Array, "D"],
         tokens: Int[Array, "D L"],
         length: Int[Array, "D"],
-        view: View | None,
+        view: ImageInputs | None,
         sizes: Sizes,
     ) -> Cache:
         """Feeds the first `length` of `tokens` to one slot of each shard."""

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from jaxrl_llm.errors import UserError, require
+from jaxrl_llm.extras import SPAN_REWARDS, STEP_LABELS, check_unreserved
 from jaxrl_llm.parts import POLICY, Model, Part, traits
 from jaxrl_llm.rollout import Episode, Role, Sampling
-from jaxrl_llm.rollout.tables import Groups
+from jaxrl_llm.rollout.to_rollout import Groups
 from jaxrl_llm.rollout.transcripts import AGENT
 from jaxrl_llm.types import Prompts
 
@@ -39,6 +40,8 @@ class Strategy(Part):
         names = [role.name for role in self.roles]
         require(0 < len(names) == len(set(names)), f"A strategy needs roles with names of their own, not {names}.")
         require(self.roles[0].is_trained, f"A strategy's first role must be trained, but '{names[0]}' is frozen.")
+        for name in {*self.notes} - {SPAN_REWARDS, STEP_LABELS}:  # A note can supply these two, a number a token.
+            check_unreserved(name, "A note")
 
     def room(self, prompts: Prompts | None, sampling: Sampling) -> int:
         if not callable(self.memory_bytes):

@@ -5,9 +5,10 @@ import math
 import statistics
 from dataclasses import replace
 
+from jaxrl_llm.calls import recorded
 from jaxrl_llm.errors import require
 from jaxrl_llm.rollout import Episode, Role
-from jaxrl_llm.rollout.tables import Groups
+from jaxrl_llm.rollout.to_rollout import Groups
 from jaxrl_llm.rollout.transcripts import AGENT
 from jaxrl_llm.strategies.base import Strategy, strategy
 from jaxrl_llm.strategies.credit import without_given
@@ -16,6 +17,7 @@ from jaxrl_llm.strategies.game import Game
 _CONTINUER = Role("continuer")
 
 
+@recorded
 def more_for_hard(most: int = 64, weighted: bool = True, standardised: bool = False) -> Strategy:
     """DARS's. A group of G with a pass rate p below 1/2 gains ceil(G (w h(1/2) - h(p)) / h(p)) episodes, up to `most`.
 
@@ -44,6 +46,7 @@ def more_for_hard(most: int = 64, weighted: bool = True, standardised: bool = Fa
     return deepen
 
 
+@recorded
 def from_best_lines(
     reward: float = 0.9,
     spread: float = 0.05,

@@ -12,13 +12,13 @@ from jax import Array
 from jaxrl_llm.data import Example, Formatting, Tokenizer
 from jaxrl_llm.data.continuations import encode_response
 from jaxrl_llm.data.examples import Messages
-from jaxrl_llm.data.framing import as_data
+from jaxrl_llm.data.observations import as_data
 from jaxrl_llm.data.preparations import extended
 from jaxrl_llm.errors import require
 from jaxrl_llm.parallel import hosts
 from jaxrl_llm.rollout import Environment, Episode, Episodes, Player, Role, Turn
-from jaxrl_llm.rollout.episodes import Manner
-from jaxrl_llm.strategies.shelves import Shelf
+from jaxrl_llm.rollout.episodes import PlayOptions
+from jaxrl_llm.strategies.episode_store import EpisodeStore
 from jaxrl_llm.types import Origin, Params, Stop
 from jaxrl_llm.workers import in_parallel
 
@@ -36,7 +36,7 @@ class Game:
     """Kept from step to step if the strategy has `memory_bytes`."""
     score: Callable[[Sequence[Episode]], list[Episode]]
     """Gives episodes their `reward` and `outcome` by the run's reward. Any that lack a reward get it in the end."""
-    shelf: Shelf
+    shelf: EpisodeStore
     """Turns episodes into text for `memory`, and back at a later step."""
     tokenizer: Tokenizer
     _formatting: Formatting
@@ -70,7 +70,7 @@ class Game:
         return replace(episode, prompt=tuple(self.tokenizer.encode(shown)), shown=shown)
 
     def play(self, episodes: Sequence[Episode], **manner: Any) -> list[Episode]:
-        """Each episode, played on by its role: to its end, or as far as the fields of a `Manner` say.
+        """Each episode, played on by its role: to its end, or as far as the fields of a `PlayOptions` say.
 
         To branch, give one several times in a row. Its tokens so far are then prefilled once for all its branches.
         """
@@ -79,7 +79,7 @@ class Game:
             (player, params, _), places = self._player(role), [i for i, x in played.items() if x.role == role]
             # The first play draws as the jitted sampler would. Later numbers are above any row's, which it folds in.
             key = jax.random.fold_in(self._key, 2**31 + self._plays) if self._plays else self._key
-            found = player.play(params, [played[i] for i in places], key, self._shape, Manner(**manner))
+            found = player.play(params, [played[i] for i in places], key, self._shape, PlayOptions(**manner))
             played |= zip(places, found, strict=True)
             self._plays += 1
         return list(played.values())

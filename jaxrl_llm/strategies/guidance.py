@@ -3,9 +3,10 @@
 import math
 from collections.abc import Sequence
 
+from jaxrl_llm.calls import recorded
 from jaxrl_llm.errors import require
 from jaxrl_llm.rollout import Episode
-from jaxrl_llm.rollout.tables import Groups
+from jaxrl_llm.rollout.to_rollout import Groups
 from jaxrl_llm.strategies.base import Strategy, strategy
 from jaxrl_llm.strategies.game import Game
 from jaxrl_llm.strategies.hints import Hint, checked, solution_of
@@ -22,6 +23,7 @@ def best_of(group: Sequence[Episode]) -> Episode:
     return max(group, key=lambda x: (x.outcome >= 1, -math.inf if math.isnan(x.reward) else x.reward))
 
 
+@recorded
 def growing_hints(shares: Sequence[float] = (0.25, 0.5, 0.75), template: str = _OPENING, after: int = 0) -> Strategy:
     """GHPO's. While a group fails, it is sampled anew with the next of these `shares` of the solution in its prompt.
 
@@ -44,6 +46,7 @@ def growing_hints(shares: Sequence[float] = (0.25, 0.5, 0.75), template: str = _
     return hinted
 
 
+@recorded
 def guided_retries(hint: Hint, count: int = 0, replaces: bool = False) -> Strategy:
     """A group that fails gains `count` episodes, by default `group_size`, that are guided by a hint on its best.
 
@@ -66,6 +69,7 @@ def guided_retries(hint: Hint, count: int = 0, replaces: bool = False) -> Strate
     return retry
 
 
+@recorded
 def refined(critique: Hint, only_failed: bool = False) -> Strategy:
     """A group is `group_size` - 1 plain episodes and the best of their revisions, each guided by a critique.
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from jaxrl_llm import chat
+from jaxrl_llm.calls import recorded
 from jaxrl_llm.chat import sharing
 from jaxrl_llm.chat.naming import Named
 from jaxrl_llm.data import Example
@@ -56,6 +57,7 @@ def checked(template: str, *fields: str) -> str:
     return template
 
 
+@recorded
 def expert_solution(template: str = _EXPERT) -> Hint:
     """EGSR's: the row's `{solution}` and `{answer}`. A row without a solution gets no hint."""
     checked(template, "solution", "answer")
@@ -67,6 +69,7 @@ def expert_solution(template: str = _EXPERT) -> Hint:
     return lambda attempts: list(map(one, attempts))
 
 
+@recorded
 def verdict_with_gold(template: str = _VERDICT) -> Hint:
     """Critique-GRPO's simplest: the `{attempt}`, its `{verdict}`, and the gold `{answer}`, if the row has one."""
     checked(template, "attempt", "verdict", "answer")
@@ -78,6 +81,7 @@ def verdict_with_gold(template: str = _VERDICT) -> Hint:
     return lambda attempts: list(map(one, attempts))
 
 
+@recorded
 def written_hint(
     model: Named = None,
     request: str = _POINTER,
@@ -107,6 +111,7 @@ def written_hint(
     return hint
 
 
+@recorded
 def written_review(model: Named = None, max_tokens: int = 256) -> Hint:
     """Agent-RLVR's: from the attempt's whole transcript and the solution, `model` writes a plan and what went wrong."""
     return written_hint(model, _REVIEW, "\n\nGuidance: {hint}", "", max_tokens)

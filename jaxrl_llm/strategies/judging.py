@@ -7,14 +7,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from jaxrl_llm.calls import recorded
 from jaxrl_llm.chat import quoted
 from jaxrl_llm.data.preparations import extended
 from jaxrl_llm.errors import require
 from jaxrl_llm.judges import Question, questions
-from jaxrl_llm.judges.lessons import ranked_responses
+from jaxrl_llm.judges.training_data import ranked_responses
 from jaxrl_llm.parts import Model
 from jaxrl_llm.rollout import Episode, Role
-from jaxrl_llm.rollout.tables import Groups
+from jaxrl_llm.rollout.to_rollout import Groups
 from jaxrl_llm.strategies import step_values
 from jaxrl_llm.strategies.base import Strategy, strategy
 from jaxrl_llm.strategies.game import Game
@@ -26,6 +27,7 @@ _SOLVER, _JUDGE, _REVISER = Role("solver"), Role("judge", episodes=False), Role(
 _REVISE = "\n\n{earlier}\n\nCheck this earlier response, and then give your best one."
 
 
+@recorded
 def generate_and_verify(
     tries: int = 4,
     verifier_every: int = 3,
@@ -89,6 +91,7 @@ def _marking(game: Game, episode: Episode, cuts: Sequence[int]) -> Question:
     )
 
 
+@recorded
 def solve_judge_revise() -> Strategy:
     """SPARK's. The "solver"'s scored groups give the same model three more tasks, each with a group of its own.
 
@@ -131,6 +134,7 @@ def solve_judge_revise() -> Strategy:
     return play
 
 
+@recorded
 def play_and_referee(warm_up: int = 0) -> Strategy:
     """URPO's, for rows of three kinds.
 

@@ -2,15 +2,17 @@
 
 import itertools
 
+from jaxrl_llm.calls import recorded
 from jaxrl_llm.errors import require
 from jaxrl_llm.rollout import Episode, Sampling
-from jaxrl_llm.rollout.tables import Groups
+from jaxrl_llm.rollout.to_rollout import Groups
 from jaxrl_llm.strategies.base import Strategy, strategy
+from jaxrl_llm.strategies.episode_store import group_bytes
 from jaxrl_llm.strategies.game import Game
-from jaxrl_llm.strategies.shelves import group_bytes
 from jaxrl_llm.types import Prompts
 
 
+@recorded
 def partial_rollouts(tokens: int = 256, lag: int = 3) -> Strategy:
     """Kimi k1.5's. A step samples `tokens` more of each episode, and those that have not ended go on in the next.
 

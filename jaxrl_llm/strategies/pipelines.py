@@ -6,6 +6,7 @@ import statistics
 from collections.abc import Sequence
 from pathlib import Path
 
+from jaxrl_llm.calls import recorded
 from jaxrl_llm.envs import tools
 from jaxrl_llm.envs.memories import MemoryBank, entries
 from jaxrl_llm.errors import require
@@ -13,7 +14,7 @@ from jaxrl_llm.parts import POLICY, Model, traits
 from jaxrl_llm.rewards import text_of
 from jaxrl_llm.rewards.hosted import cell
 from jaxrl_llm.rollout import Episode, Episodes, Role
-from jaxrl_llm.rollout.tables import Groups
+from jaxrl_llm.rollout.to_rollout import Groups
 from jaxrl_llm.strategies.base import Strategy, strategy
 from jaxrl_llm.strategies.game import Game
 from jaxrl_llm.verifiers.answers import answer_part
@@ -28,6 +29,7 @@ _GENERATE = "{schema}\n\n{question}\nYour answer is one SQLite query."
 _VALIDATE = "{question}\n\n{transcript}\n\nIs the last query right? Say Yes or No."
 
 
+@recorded
 def rewrite_select_answer(
     corpus: str = "", url: str = "", queries: int = 4, passages: int = 3, words: int = 20
 ) -> Strategy:
@@ -77,6 +79,7 @@ def rewrite_select_answer(
     return play
 
 
+@recorded
 def manage_and_answer(turns: int = 5, answers: int = 2, manager: Model = POLICY) -> Strategy:
     """Memory-R1's. A "manager" reads a row's `documents` in `turns` parts, and adds, updates and deletes memories.
 
@@ -103,6 +106,7 @@ def manage_and_answer(turns: int = 5, answers: int = 2, manager: Model = POLICY)
     return play
 
 
+@recorded
 def ground_query_validate(path: str = "", candidates: int = 4) -> Strategy:
     """MARS-SQL's. A "grounder" names the tables, and earns their F1 with those of the gold query.
 

@@ -4,11 +4,12 @@ import functools
 import json
 from typing import Any, NamedTuple
 
+from jaxrl_llm.calls import recorded
 from jaxrl_llm.envs.base import REQUEST
 from jaxrl_llm.envs.snippets import OUTPUT_QUESTION, literal, outputs_of, same
 from jaxrl_llm.errors import require
 from jaxrl_llm.rollout import Episode, Role
-from jaxrl_llm.rollout.tables import Groups
+from jaxrl_llm.rollout.to_rollout import Groups
 from jaxrl_llm.sandbox import Sandbox
 from jaxrl_llm.strategies.base import Strategy, strategy
 from jaxrl_llm.strategies.game import Game
@@ -43,6 +44,7 @@ class _Task(NamedTuple):
     outputs: list[str]
 
 
+@recorded
 def propose_and_solve(shown: int = 6, buffer: int = 512, sandbox: Sandbox = _SANDBOX) -> Strategy:
     """Each row's turn is of one kind: to find a function's output, an input, or the function from half of its cases.
 

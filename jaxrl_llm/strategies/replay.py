@@ -7,17 +7,18 @@ from dataclasses import replace
 
 from jax import Array
 
+from jaxrl_llm.calls import recorded
 from jaxrl_llm.errors import require
 from jaxrl_llm.parts import Transform
 from jaxrl_llm.rollout import Episode
-from jaxrl_llm.rollout.tables import Groups
+from jaxrl_llm.rollout.to_rollout import Groups
 from jaxrl_llm.strategies.base import Strategy, strategy
-from jaxrl_llm.strategies.credit import note
+from jaxrl_llm.strategies.episode_store import group_bytes
 from jaxrl_llm.strategies.game import Game
-from jaxrl_llm.strategies.shelves import group_bytes
 from jaxrl_llm.types import Batch, Origin
 
 
+@recorded
 def success_replay(
     kept: int = 8, success: float = 0.1, mean: float = 0.2, spread: float = 0.05, memory_bytes: int = 2**24
 ) -> Strategy:
@@ -50,6 +51,7 @@ def success_replay(
     return replay
 
 
+@recorded
 def recomposed(share: float = 0.8, horizon: int = 500, floor: float = 0.2) -> Strategy:
     """RoRecomp's. A step trains on the shortest `share` of a group's right episodes and the longest of its wrong ones.
 
@@ -102,4 +104,4 @@ def _length(episode: Episode) -> int:
 
 
 def _is_deferred(batch: Batch) -> Array:
-    return (note(batch, "deferred") > 0).any(axis=-1)
+    return (batch.note("deferred") > 0).any(axis=-1)

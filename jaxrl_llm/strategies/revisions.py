@@ -6,11 +6,12 @@ import math
 import re
 from dataclasses import replace
 
+from jaxrl_llm.calls import recorded
 from jaxrl_llm.data.preparations import extended
 from jaxrl_llm.errors import require
 from jaxrl_llm.parts import traits
 from jaxrl_llm.rollout import Episode, Role, Turn
-from jaxrl_llm.rollout.tables import Groups
+from jaxrl_llm.rollout.to_rollout import Groups
 from jaxrl_llm.rollout.transcripts import AGENT
 from jaxrl_llm.strategies.base import Strategy, strategy
 from jaxrl_llm.strategies.credit import with_edits_rescored, without_given
@@ -25,6 +26,7 @@ _REFLECT = (
 )
 
 
+@recorded
 def reflect_and_retry() -> Strategy:
     """R3L's. Half of a group is sampled. The model reflects on each, and retries from the turn that it names.
 
@@ -65,6 +67,7 @@ def _plan(text: str, turns: int) -> tuple[int, str] | None:
     return (int(number) - 1, advice) if advice and number in map(str, range(1, turns + 1)) else None
 
 
+@recorded
 def rolled_back(retries: int = 3, similarity: float = 0.5, share: float = 1.0) -> Strategy:
     """CLEANER's. When a call works after up to `retries` that failed, those are erased and the episode goes on.
 

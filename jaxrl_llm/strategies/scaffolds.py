@@ -6,18 +6,19 @@ from typing import Any
 
 from scipy.special import expit
 
+from jaxrl_llm.calls import recorded
 from jaxrl_llm.chat import sharing
 from jaxrl_llm.chat.naming import Named
 from jaxrl_llm.data import Example
+from jaxrl_llm.data.disk_list import spool
 from jaxrl_llm.data.preparations import Examples, Preparation
-from jaxrl_llm.data.spool import spool
 from jaxrl_llm.errors import require
 from jaxrl_llm.judges import Criterion, Judge, questions
 from jaxrl_llm.judges.lifting import make_judge
 from jaxrl_llm.judges.rubrics import criteria_of
 from jaxrl_llm.rewards.hosted import cell
 from jaxrl_llm.rollout import Episode
-from jaxrl_llm.rollout.tables import Groups
+from jaxrl_llm.rollout.to_rollout import Groups
 from jaxrl_llm.strategies.base import Strategy, strategy
 from jaxrl_llm.strategies.game import Game
 from jaxrl_llm.strategies.hints import Hint, checked
@@ -28,6 +29,7 @@ _REVISE = "\n\nAn earlier attempt:\n{attempt}\n\nIt fell short of these:\n{crite
 _OF_ANY_SOLUTION = ("It shows the steps that lead to its answer.", "It states one final answer clearly.")
 
 
+@recorded
 def with_rubrics() -> Preparation:
     """A row without a `rubric` gets one from its gold answer, and each gets the column `facts`.
 
@@ -49,6 +51,7 @@ def with_rubrics() -> Preparation:
     return prepare
 
 
+@recorded
 def rubric_scaffold(
     horizon: int = 500, midpoint: float = 0.2, steepness: float = 125.0, template: str = _SCAFFOLD
 ) -> Strategy:
@@ -74,6 +77,7 @@ def rubric_scaffold(
     return scaffold
 
 
+@recorded
 def unmet_criteria(model: Judge | Named = None, template: str = _REVISE, **settings: Any) -> Hint:
     """RGR-GRPO's critique: the `{attempt}`, and the `{criteria}` on which a judge with these `settings` faults it."""
     judge = make_judge(model, settings)

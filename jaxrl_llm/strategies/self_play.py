@@ -5,11 +5,12 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import replace
 
+from jaxrl_llm.calls import recorded
 from jaxrl_llm.data.preparations import extended
 from jaxrl_llm.errors import require
 from jaxrl_llm.parts import Model, traits
 from jaxrl_llm.rollout import Episode, Role
-from jaxrl_llm.rollout.tables import Groups
+from jaxrl_llm.rollout.to_rollout import Groups
 from jaxrl_llm.strategies.base import Strategy, strategy
 from jaxrl_llm.strategies.game import Game
 from jaxrl_llm.verifiers.answers import last_tagged, structured
@@ -30,6 +31,7 @@ def pass_rate(group: Sequence[Episode]) -> float:
     return statistics.fmean(verdicts) if verdicts else math.nan
 
 
+@recorded
 def propose_and_search(distractors: int = 4, rejected: float = 0.0, balanced: bool = False) -> Strategy:
     """Search Self-play's. For each row's answer the "proposer" searches and writes a question for the "solver".
 
@@ -80,6 +82,7 @@ def _passages(episode: Episode) -> list[str]:
     return list(dict.fromkeys(line for turn in worked for line in turn.seen.splitlines() if line.strip()))
 
 
+@recorded
 def pioneer_and_observer(swap_every: int = 5, partner: Model = _PARTNER) -> Strategy:
     """CORY's. One of the policy and its `partner` answers, and then the other, who has seen that answer.
 

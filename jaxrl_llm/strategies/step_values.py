@@ -8,10 +8,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from jaxrl_llm.calls import recorded
 from jaxrl_llm.errors import require
 from jaxrl_llm.parts import POLICY, Model, Transform
 from jaxrl_llm.rollout import Episode, Role
-from jaxrl_llm.rollout.tables import Groups
+from jaxrl_llm.rollout.to_rollout import Groups
 from jaxrl_llm.rollout.transcripts import AGENT
 from jaxrl_llm.strategies.base import Strategy, strategy
 from jaxrl_llm.strategies.game import Game
@@ -21,6 +22,7 @@ STEP_VALUES = "Monte Carlo values of steps"
 """The trait of an algorithm that has them."""
 
 
+@recorded
 def monte_carlo(
     count: int = 4, separator: str = "\n", max_steps: int = 8, prover: Model = POLICY, outcomes: bool = False
 ) -> Strategy:
@@ -83,4 +85,4 @@ def step_starts(episode: Episode, separator: str, most: int) -> list[int]:
 
 
 def _with_steps(batch: Batch) -> Batch:
-    return replace(batch, segments=batch.extras["step"].astype("int32"))
+    return replace(batch, segments=batch.note("step").astype("int32"))

@@ -10,10 +10,11 @@ from typing import Any
 
 from scipy.cluster import hierarchy
 
+from jaxrl_llm.calls import recorded
 from jaxrl_llm.errors import require
 from jaxrl_llm.parts import traits
 from jaxrl_llm.rollout import Episode, Role, Turn
-from jaxrl_llm.rollout.tables import Groups
+from jaxrl_llm.rollout.to_rollout import Groups
 from jaxrl_llm.rollout.transcripts import AGENT
 from jaxrl_llm.strategies.base import Strategy, strategy
 from jaxrl_llm.strategies.credit import without_given
@@ -23,6 +24,7 @@ _BY_TURN = {traits.EPISODES: "its strategy branches at turns. Set its `environme
 _CANDIDATE = Role("candidate")
 
 
+@recorded
 def turn_tree(kept: int = 2) -> Strategy:
     """TreePS-RAG's. At each turn a prompt's open branches share `group_size` children.
 
@@ -84,6 +86,7 @@ class _Branch:
     """Until the lookahead has spared it."""
 
 
+@recorded
 def lookahead_tree(
     share: float | Callable[[int], Any] = 1.0,
     probability: float = 0.25,
@@ -171,6 +174,7 @@ def edit_distance(first: Sequence[int], second: Sequence[int]) -> int:
     return row[-1]
 
 
+@recorded
 def turn_candidates(count: int = 16) -> Strategy:
     """SWEET-RL's. Besides the usual group, `count` other actions for each turn of its first episode.
 

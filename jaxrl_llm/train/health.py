@@ -5,9 +5,9 @@ import logging
 import math
 from collections.abc import Mapping
 
+from jaxrl_llm.core.algorithm import Algorithm
 from jaxrl_llm.parallel.hosts import SharedError
 from jaxrl_llm.parts import traits
-from jaxrl_llm.train.algorithm import Algorithm
 
 _PATIENCE = 3
 _log = logging.getLogger(__name__)

@@ -6,13 +6,13 @@ from typing import Any
 
 from jaxrl_llm.checkpoints import CheckpointStore, RunDirectory
 from jaxrl_llm.checkpoints.frozen_models import FrozenModels
+from jaxrl_llm.core.phases import Phases
+from jaxrl_llm.core.state import ModelState, TrainState
 from jaxrl_llm.errors import UserError, require
 from jaxrl_llm.models import Policy, trees
 from jaxrl_llm.models.exporting import Reader
 from jaxrl_llm.parallel import hosts
 from jaxrl_llm.parts import POLICY
-from jaxrl_llm.train.state import ModelState, TrainState
-from jaxrl_llm.train.step import Step
 from jaxrl_llm.types import Params
 
 _FROZEN_AT = "frozen_models"
@@ -26,7 +26,7 @@ class Saver:
     once, when it is first frozen, and the checkpoints say at which step that was.
     """
 
-    def __init__(self, step: Step, directory: RunDirectory, store: CheckpointStore) -> None:
+    def __init__(self, step: Phases, directory: RunDirectory, store: CheckpointStore) -> None:
         self._step = step
         self._policy = step.policy
         self._directory = directory
@@ -78,7 +78,7 @@ class Saver:
             if (written := _frozen_at(self._store, step).get(name)) is not None:
                 self._frozen_at[name] = written
             else:
-                unrounded = _unrounded(self._step.policies[name], like[name].params)
+                unrounded = _unrounded(self._step.generation.policies[name], like[name].params)
                 self._freeze(name, step, self.restore_model(step, name, unrounded))
 
     def freeze_new(self, step: int, state: TrainState) -> None:
@@ -89,7 +89,9 @@ class Saver:
             weights = state.models[name].params
             if step > 0 and name not in self._step.learner.models:
                 # This copy of the policy will be all that is left of the earlier stages' result, so it is not rounded.
-                weights = trees.join(weights, self._step.policies[name].own(self._policy.split(state.params)[0]))
+                weights = trees.join(
+                    weights, self._step.generation.policies[name].own(self._policy.split(state.params)[0])
+                )
             self._freeze(name, step, weights)
 
     def prune(self) -> None:

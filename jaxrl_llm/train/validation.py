@@ -1,17 +1,18 @@
 """Measuring a model that is trained without the policy, by its loss's metrics on held-out rows."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import jax
 import numpy as np
 
+from jaxrl_llm.core.scored import Scored
+from jaxrl_llm.core.state import TrainState, other_weights
 from jaxrl_llm.data import Dataset
 from jaxrl_llm.evaluate import Evaluation
 from jaxrl_llm.parallel import hosts
-from jaxrl_llm.train.pool import Pool
-from jaxrl_llm.train.programs import Programs
-from jaxrl_llm.train.state import TrainState, other_weights
+from jaxrl_llm.rewards.hosted import Progress
+from jaxrl_llm.runtime.collectors import Draws, Request
 from jaxrl_llm.train.step import Step
 from jaxrl_llm.types import Metrics
 
@@ -33,26 +34,28 @@ class Validation(Evaluation):
 
 
 class Validator:
-    """`validator(state)` gathers and prepares each row as a step would, with the same draws each time."""
+    """`validator(state)` collects and prepares each row as a step would, with the same random draws each time."""
 
     def __init__(self, step: Step, dataset: Dataset, size: int) -> None:
-        step = replace(step, algorithm=replace(step.algorithm, refill=None))
-        self._programs, self._dataset, self._size = Programs(step), dataset, size
-
-        def measure(state: TrainState, pool: Pool) -> Metrics:
-            loss, (_, batch) = step.algorithm.objective, step.prepare(state, step.batch(pool.rollout, pool.values))
-            others = other_weights(step.learner, state)
-            value, metrics = loss(
-                step.learner.read(state.params, batch, loss.readouts, loss.relevant(batch), others), batch
-            )
-            return step.policy.layout.constrain(metrics | {"loss": value, "prompts": (batch.prompts.length > 0).sum()})
-
-        self._measure = jax.jit(measure)
+        self._step = step
+        self._dataset = dataset
+        self._size = size
+        self._measure = jax.jit(self._measured)
 
     def __call__(self, state: TrainState) -> Validation:
-        dataset, state, batches = self._dataset, replace(state, draws=state.draws * 0), []
+        dataset, collect, batches = self._dataset, self._step.runtime.sampler(), []
         for start in range(0, len(dataset), self._size):
             prompts = dataset.batch(range(start, min(start + self._size, len(dataset))), self._size)
-            pool = self._programs.gather(state, [prompts].__getitem__, dataset.examples).pool
-            batches.append({name: x.item() for name, x in hosts.fetch(self._measure(state, pool)).items()})
+            request = Request.of(state, Draws.only(prompts, dataset.examples), Progress())
+            metrics = hosts.fetch(self._measure(state, collect(request._replace(draw=0)).scored))
+            batches.append({name: x.item() for name, x in metrics.items()})
         return Validation([], batches)
+
+    def _measured(self, state: TrainState, scored: Scored) -> Metrics:
+        step, loss = self._step, self._step.algorithm.objective
+        _, batch = step.prepare(state, step.batch(scored.rollout, scored.values))
+        others = other_weights(step.learner, state)
+        value, metrics = loss(
+            step.learner.read(state.params, batch, loss.readouts, loss.relevant(batch), others), batch
+        )
+        return step.policy.layout.constrain(metrics | {"loss": value, "prompts": (batch.prompts.length > 0).sum()})

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrl_llm import selections
+from jaxrl_llm.calls import recorded
 from jaxrl_llm.errors import UserError, require
 from jaxrl_llm.parts import Part, Transform, traits
 from jaxrl_llm.responses import stored_rollout
@@ -16,11 +17,13 @@ from jaxrl_llm.types import Batch, Origin, Prompts
 _Buffer = tuple[Prompts, Array]
 
 
+@recorded
 def keep(selection: Callable[[Batch], Array]) -> Transform:
     """Leaves all other responses out of the baselines that follow, and out of the loss."""
     return Transform.using(Part.of(selection, "selection"))(lambda batch: batch.only(selection(batch)))
 
 
+@recorded
 def failures_demonstrated(size: int = 128) -> Transform:
     """ReLIFT's buffer: stores each prompt that no sample got right, if the data has a demonstration for it.
 

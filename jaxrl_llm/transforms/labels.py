@@ -5,18 +5,21 @@ from dataclasses import replace
 import jax.numpy as jnp
 
 from jaxrl_llm import masked
+from jaxrl_llm.calls import recorded
 from jaxrl_llm.errors import require
+from jaxrl_llm.extras import STEP_LABELS
 from jaxrl_llm.parts import Transform, traits
-from jaxrl_llm.types import STEP_LABELS, Batch
+from jaxrl_llm.types import Batch
 
 
+@recorded
 def given_step_labels() -> Transform:
     """The data's, from `completions` and `labels`."""
     refuses = {traits.SAMPLES: "only the data's responses have labels. Use `estimated_step_labels()`."}
 
     @Transform.using(traits=(traits.STEP_LABELS,), refuses=refuses)
     def transform(batch: Batch) -> Batch:
-        labels = batch.prompts.extras.get(STEP_LABELS)
+        labels = batch.prompts.step_labels
         require(
             labels is not None and labels.shape == batch.mask.shape,
             "This algorithm needs a label for each step. Give rows with 'completions' and 'labels', or use the recipe "
@@ -27,6 +30,7 @@ def given_step_labels() -> Transform:
     return transform
 
 
+@recorded
 def estimated_step_labels(soft: bool = False, best_of: int = 1) -> Transform:
     """1 if any continuation from the step's end was right. With `soft`, 1 - (1 - their share)^best_of."""
     require(best_of >= 1 and (soft or best_of == 1), f"best_of must be 1, or with soft labels more, not {best_of}.")
@@ -34,7 +38,7 @@ def estimated_step_labels(soft: bool = False, best_of: int = 1) -> Transform:
 
     @Transform.using(traits=(traits.STEP_LABELS,), requires=requires)
     def transform(batch: Batch) -> Batch:
-        share = jnp.clip(batch.extras["value_after"], 0, 1)
+        share = jnp.clip(batch.note("value_after"), 0, 1)
         labels = 1 - (1 - share) ** best_of if soft else 1.0 * (share > 0)
         ends = masked.segment_ends(batch.mask, batch.need("segments"))
         return replace(batch, extras=batch.extras | {STEP_LABELS: jnp.where(ends, labels, jnp.nan)})

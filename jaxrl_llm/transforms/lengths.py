@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrl_llm import masked
+from jaxrl_llm.calls import recorded
 from jaxrl_llm.errors import require
 from jaxrl_llm.parts import Coefficient, Transform, coefficient, traits
 from jaxrl_llm.transforms.terms import add_reward, replace_outcome
@@ -16,6 +17,7 @@ _NEEDS_LIMIT = {traits.SAMPLES: "only those have a token limit to measure a leng
 _GRID = 16
 
 
+@recorded
 def overlong_penalty(share: float = 0.2, factor: float = 1.0) -> Transform:
     """DAPO's: a penalty that rises linearly from 0 to `factor` over the last `share` of `max_new_tokens`."""
     require(0 < share <= 1, f"The overlong share must be above 0 and at most 1, but it is {share}.")
@@ -27,6 +29,7 @@ def overlong_penalty(share: float = 0.2, factor: float = 1.0) -> Transform:
     return transform
 
 
+@recorded
 def relative_length(coef: Coefficient = 1.0) -> Transform:
     """Kimi k1.5's: coef * u, from 0.5 for a group's shortest response to -0.5 for its longest; min(u, 0) if wrong."""
     scale = coefficient(coef, "The length reward's coefficient")
@@ -42,6 +45,7 @@ def relative_length(coef: Coefficient = 1.0) -> Transform:
     return transform
 
 
+@recorded
 def cosine_length(
     right: Sequence[float] = (1.0, 0.5), wrong: Sequence[float] = (-1.0, -0.5), overflow: float | None = None
 ) -> Transform:
@@ -62,6 +66,7 @@ def cosine_length(
     return transform
 
 
+@recorded
 def step_length(
     share: float = 0.25, bonus: float = 0.5, wrong: float = -0.5, adapt_every: int = 0, unless: str = ""
 ) -> Transform:
@@ -102,6 +107,7 @@ def step_length(
     return Transform.using(traits=_SHAPES, requires=_NEEDS_LIMIT, **own)(transform)
 
 
+@recorded
 def thinking_modes(stage: int = 1, thinks: str = "thinks", degenerate: str = "degenerate") -> Transform:
     """AutoThink: 1 or 0 for a right or wrong response that thinks, and 2 or -1 for one that does not.
 

@@ -9,16 +9,19 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxrl_llm import masked, readouts
+from jaxrl_llm.calls import recorded
 from jaxrl_llm.errors import require
+from jaxrl_llm.extras import IMAGES
 from jaxrl_llm.parts import Probe, Transform, traits
 from jaxrl_llm.transforms.segments import completes
 from jaxrl_llm.transforms.terms import add_reward
-from jaxrl_llm.types import IMAGES, TURN_REWARDS, Batch, Prompts, Readout
+from jaxrl_llm.types import Batch, Prompts, Readout
 
 _SCORES_STORED = (traits.SHAPED, traits.STORED_TOKENS)
 _FILTER_AVERAGES_FROM, _FILTER_ACTS_FROM = 5, 10
 
 
+@recorded
 def self_certainty() -> Transform:
     """The mean over a response's tokens of KL(uniform || the policy's distribution), as in Intuitor."""
 
@@ -30,6 +33,7 @@ def self_certainty() -> Transform:
     return transform
 
 
+@recorded
 def gold_probability(marker: str = "Answer:", format_weight: float = 0.1) -> Transform:
     """RLPR: (1 - w) max(0, P - P_0) + w [the response has `marker`], with w the `format_weight`.
 
@@ -51,6 +55,7 @@ def gold_probability(marker: str = "Answer:", format_weight: float = 0.1) -> Tra
     return transform
 
 
+@recorded
 def gold_reflection(marker: str = "Answer:", temperature: float = 1.0) -> Transform:
     """DRO's R3: the gold tokens' log-probabilities after the reasoning, weighted towards those that depend on it.
 
@@ -71,6 +76,7 @@ def gold_reflection(marker: str = "Answer:", temperature: float = 1.0) -> Transf
     return transform
 
 
+@recorded
 def answer_consistency(
     both: float = 1.0,
     one: float = 0.9,
@@ -102,6 +108,7 @@ def answer_consistency(
     return transform
 
 
+@recorded
 def information_gain() -> Transform:
     """IGPO: each turn but the last earns the rise in P, the geometric mean of the gold tokens' probabilities.
 
@@ -119,7 +126,7 @@ def information_gain() -> Transform:
             logprobs, counts = _after(batch, batch.prompts, opens.argmax(axis=-1), model, wanted, opens.any(axis=-1))
             return jnp.exp(masked.mean(logprobs, counts, axis=-1))
 
-        chances = jnp.moveaxis(jax.lax.map(chance, jnp.arange(batch.extras[TURN_REWARDS].shape[-1])), 0, -1)
+        chances = jnp.moveaxis(jax.lax.map(chance, jnp.arange(batch.episode.max_turns)), 0, -1)
         gains = jnp.take_along_axis(jnp.diff(chances, append=0), turn, axis=-1, mode="clip")
         return add_reward(
             batch, "gain", jnp.where(masked.segment_ends(batch.mask, turn) & ~masked.last(batch.mask), gains, 0.0)
@@ -128,6 +135,7 @@ def information_gain() -> Transform:
     return transform
 
 
+@recorded
 def spread_filter(share: float = 0.5, decay: float = 0.99) -> Transform:
     """RLPR's: from step 11 on, drops groups whose rewards' deviation is below `share` of its moving average."""
 
@@ -161,8 +169,8 @@ def _after(
     added = jnp.take_along_axis(stored.tokens[:, :1], jnp.clip(offset, 0, width - 1), axis=-1)
     tokens = jnp.where(offset < 0, jnp.pad(batch.tokens, ((0, 0), (0, 0), (0, width))), added)
     mask, extras = (offset >= 0) & (offset < size) & jnp.asarray(chosen)[..., None], {}
-    if IMAGES in batch.extras:  # Those before the cut.
-        images = jax.tree.map(lambda x: masked.widened(x, (*cut.shape, *x.shape[2:])), batch.extras[IMAGES])
+    if batch.episode.images:  # Those before the cut.
+        images = jax.tree.map(lambda x: masked.widened(x, (*cut.shape, *x.shape[2:])), batch.episode.images)
         is_kept = (jnp.arange(images.at.shape[-1]) < images.count[..., None]) & (images.at < cut[..., None])
         extras = {IMAGES: replace(images, count=is_kept.sum(axis=-1))}
     found = model.read(Batch(prompts, tokens, cut + size[..., 0], mask, extras=extras), wanted)[next(iter(wanted))]

@@ -12,6 +12,7 @@ from jax import Array
 from jaxtyping import Bool, Float
 
 from jaxrl_llm import masked, readouts
+from jaxrl_llm.calls import recorded
 from jaxrl_llm.errors import require
 from jaxrl_llm.parts import PRM, REWARD_MODEL, Coefficient, Model, Part, Transform, coefficient, traits
 from jaxrl_llm.transforms.segments import split_steps
@@ -23,6 +24,7 @@ StepScores: TypeAlias = Callable[[Batch], Float[Array, "B G T"]]
 _SHAPES = (traits.SHAPED,)
 
 
+@recorded
 def step_scores(model: Model = PRM, separator: str = "\n") -> Part:
     """q is the sigmoid of `model`'s score at the step's last token. With no `separator`, steps are turns."""
     name, split = f"score/{model.name}", (split_steps(separator),) if separator else ()
@@ -34,6 +36,7 @@ def step_scores(model: Model = PRM, separator: str = "\n") -> Part:
     return scores
 
 
+@recorded
 def component_scores(name: str) -> Part:
     """All steps get the value of this component of the reward, such as a judge's opinion of the reasoning."""
 
@@ -48,6 +51,7 @@ def component_scores(name: str) -> Part:
 BY_PRM = step_scores()
 
 
+@recorded
 def clipped_delta(
     scores: StepScores = BY_PRM,
     coef: float = 1.0,
@@ -74,6 +78,7 @@ def clipped_delta(
     return transform
 
 
+@recorded
 def renormalised(scores: StepScores = BY_PRM) -> Transform:
     """ReNorm: each step but the last earns q + c - 1, at least 0 in a right response and at most 0 in a wrong one."""
 
@@ -87,6 +92,7 @@ def renormalised(scores: StepScores = BY_PRM) -> Transform:
     return transform
 
 
+@recorded
 def trust_weighted(scores: StepScores = BY_PRM, coef: Coefficient = 0.3) -> Transform:
     """Trust-GRPO: adds coef * trust * a response's mean q, in groups with right and wrong responses.
 
@@ -105,6 +111,7 @@ def trust_weighted(scores: StepScores = BY_PRM, coef: Coefficient = 0.3) -> Tran
     return transform
 
 
+@recorded
 def flaw_penalty(scores: StepScores = BY_PRM, penalty: float = 1.0, threshold: float = 0.5) -> Transform:
     """FAPO: -1 if wrong; 1 if right, less `penalty` if a step has q below `threshold`. Wrong responses need no q."""
 
@@ -118,6 +125,7 @@ def flaw_penalty(scores: StepScores = BY_PRM, penalty: float = 1.0, threshold: f
     return transform
 
 
+@recorded
 def process_mix(scores: StepScores = BY_PRM, weight: Coefficient = 0.5) -> Transform:
     """The outcome's share becomes weight * a response's mean q + (1 - weight) * the outcome."""
     share = coefficient(weight, "The process reward's weight")
@@ -131,6 +139,7 @@ def process_mix(scores: StepScores = BY_PRM, weight: Coefficient = 0.5) -> Trans
     return transform
 
 
+@recorded
 def consistency_filter(scores: StepScores = BY_PRM, keep: int = 4, most_steps: int = 29) -> Transform:
     """PROF: of each group, keeps `keep` responses, as nearly half right and half wrong as can be.
 
@@ -154,6 +163,7 @@ def consistency_filter(scores: StepScores = BY_PRM, keep: int = 4, most_steps: i
     return transform
 
 
+@recorded
 def learned_outcome(model: Model = REWARD_MODEL) -> Transform:
     """The outcome's share of the reward becomes the sigmoid of `model`'s score. Right and wrong stay the verifier's."""
     name = f"score/{model.name}"

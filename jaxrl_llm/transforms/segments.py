@@ -9,6 +9,7 @@ from jax import Array
 from jaxtyping import Bool, Int
 
 from jaxrl_llm import masked
+from jaxrl_llm.calls import recorded
 from jaxrl_llm.errors import require
 from jaxrl_llm.parts import Probe, Transform, traits
 from jaxrl_llm.transforms.terms import add_reward
@@ -17,12 +18,14 @@ from jaxrl_llm.types import Batch
 _BASE = 0x01000193
 
 
+@recorded
 def split_every(tokens: int = 256) -> Transform:
     """Segments of a fixed number of tokens."""
     require(tokens >= 1, f"A segment must have at least 1 token, not {tokens}.")
     return Transform(lambda batch: replace(batch, segments=_before(batch.mask) // tokens))
 
 
+@recorded
 def split_after(text: str = "\n") -> Transform:
     """A segment ends with each token that completes `text`."""
     require(isinstance(text, str) and bool(text), f"Segments need some text to end at, not {text!r}.")
@@ -33,6 +36,7 @@ def split_after(text: str = "\n") -> Transform:
     return Transform(transform, uses_model=True)
 
 
+@recorded
 def split_steps(separator: str = "\n") -> Transform:
     """`split_after`, but no step is blank: white space joins the step after it, or at the end the one before."""
     require(isinstance(separator, str) and bool(separator), f"Steps need some text to end at, not {separator!r}.")
@@ -51,6 +55,7 @@ def steps_of(separator: str, token_bytes: list[bytes], batch: Batch) -> Int[Arra
     return _before(marks & (at_last_mark < said) & (said < said[..., -1:]))
 
 
+@recorded
 def matching_lines() -> Transform:
     """Makes each line a segment, with a token reward of 1 if it is the first to equal a line of the gold answer.
 
@@ -58,7 +63,7 @@ def matching_lines() -> Transform:
     """
 
     def transform(batch: Batch, model: Probe) -> Batch:
-        gold = batch.prompts.extras["answer"][:, None].astype(jnp.int32)
+        gold = batch.prompts.answer[:, None].astype(jnp.int32)
         letters = [bytes([byte]) if byte else b"" for byte in range(256)]
         wanted, is_wanted = _line_hashes(letters, gold, gold == ord("\n"), gold > 0)
         breaks = completes(b"\n", model.token_bytes, batch)

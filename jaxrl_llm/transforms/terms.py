@@ -8,9 +8,10 @@ from jax import Array
 from jaxtyping import Float
 
 from jaxrl_llm import losses, masked, readouts
+from jaxrl_llm.calls import recorded
 from jaxrl_llm.errors import require
 from jaxrl_llm.parts import Coefficient, Transform, coefficient, traits
-from jaxrl_llm.types import TURN_REWARDS, Batch, Score
+from jaxrl_llm.types import Batch, Score
 
 _SHAPES = (traits.SHAPED,)
 
@@ -33,7 +34,9 @@ def add_reward(batch: Batch, name: str, values: Float[Array, "B G ..."]) -> Batc
 
 def with_turn_rewards(batch: Batch) -> Batch:
     """Adds the environment's rewards, each on its turn's last token. An episode in which one is NaN is unscored."""
-    rewards, turn = batch.extras[TURN_REWARDS], batch.need("segments")
+    if (rewards := batch.episode.turn_rewards) is None:
+        return batch
+    turn = batch.need("segments")
     batch = batch.only(jnp.isfinite(rewards).all(axis=-1))
     return add_reward(
         batch, "turns", jnp.where(masked.segment_ends(batch.mask, turn), jnp.take_along_axis(rewards, turn, -1), 0.0)
@@ -45,6 +48,7 @@ def replace_outcome(batch: Batch, name: str, values: Float[Array, "B G"]) -> Bat
     return add_reward(batch, name, values - (batch.outcome or batch.need("reward")).value)
 
 
+@recorded
 def kl_reward(coef: Coefficient, estimator: Callable[[Array], Array] = losses.k1) -> Transform:
     """Each token's reward gains -coef * estimator(old - reference log-probability), which has no gradient."""
     scale = coefficient(coef, "kl_coef")
@@ -60,11 +64,13 @@ def kl_reward(coef: Coefficient, estimator: Callable[[Array], Array] = losses.k1
     return transform
 
 
+@recorded
 def signed() -> Transform:
     """Makes the outcome's share of the reward +1 for a right response and -1 for a wrong one."""
     return Transform.using()(lambda batch: replace_outcome(batch, "sign", 2 * batch.verdict.value - 1))
 
 
+@recorded
 def noise_corrected(false_positive: float = 0.0, false_negative: float = 0.1, forward: bool = False) -> Transform:
     """For a verifier that errs at these rates: (verdict - false_positive) / (1 - both), whose mean is the true reward.
 

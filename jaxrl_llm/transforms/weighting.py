@@ -13,6 +13,7 @@ from jax import Array
 from jaxtyping import Float
 
 from jaxrl_llm import advantages, losses, masked
+from jaxrl_llm.calls import recorded
 from jaxrl_llm.errors import require
 from jaxrl_llm.parts import Probe, Transform, traits
 from jaxrl_llm.transforms.terms import add_reward
@@ -21,6 +22,7 @@ from jaxrl_llm.types import Batch
 _POINTS = 16
 
 
+@recorded
 def hypervolume_scaled(floors: Mapping[str, float], every: int = 10) -> Transform:
     """Multiplies the reward by 0.5 + 1.5 tanh(the volume that the objectives' latest means added to the Pareto set).
 
@@ -48,6 +50,7 @@ def hypervolume_scaled(floors: Mapping[str, float], every: int = 10) -> Transfor
     return Transform(transform, name="pareto_set", init=first, traits=(traits.SHAPED,), refuses=refuses)
 
 
+@recorded
 def gradient_weighted(objectives: Sequence[str], learning_rate: float = 1e-6, damping: float = 1e-5) -> Transform:
     """The reward becomes the sum of w_k r_k, after w = softmax(log w + learning_rate I / damping).
 

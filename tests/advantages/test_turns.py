@@ -6,8 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl_llm import Batch, Prompts, Score, advantages, transforms
+from jaxrl_llm.extras import TURN_REWARDS
 from jaxrl_llm.transforms.terms import with_turn_rewards
-from jaxrl_llm.types import TURN_REWARDS, Stored, turns_of
+from jaxrl_llm.types import Stored, turns_of
 from tests import arrays
 
 

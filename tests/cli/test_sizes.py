@@ -8,7 +8,7 @@ import pytest
 
 from jaxrl_llm.checkpoints import RunDirectory
 from jaxrl_llm.parallel import capacity
-from jaxrl_llm.train.programs import Programs
+from jaxrl_llm.runtime.collectors import Jitted
 
 MIB = 2**20
 
@@ -30,7 +30,7 @@ def printed_sizes(result):
 
 
 def test_the_sizes_are_printed_stored_and_kept_on_a_larger_device(train, tmp_path, monkeypatch):
-    compilations, gather = [], Programs.gather
+    compilations, gather = [], Jitted.__call__
 
     def listen(event, seconds, fun_name="", **others):
         if event.endswith("backend_compile_duration"):
@@ -40,7 +40,7 @@ def test_the_sizes_are_printed_stored_and_kept_on_a_larger_device(train, tmp_pat
         compilations.append("a rollout")
         return gather(*arguments)
 
-    monkeypatch.setattr(Programs, "gather", noted_gather)
+    monkeypatch.setattr(Jitted, "__call__", noted_gather)
     jax.monitoring.register_event_duration_secs_listener(listen)
     try:
         first = printed_sizes(train(4 * MIB))

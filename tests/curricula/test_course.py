@@ -67,11 +67,11 @@ def test_problems_that_a_curriculum_writes_are_drawn_and_bad_curricula_are_refus
     plain = Curriculum(lambda syllabus: 0, lambda state, syllabus, draw: [9, 0])
     step, _, course = course_of(policy, replace(plain, written=lambda state, syllabus: own))
     state = course.start(first := step.init(params, jax.random.key(0)))
-    prompts, examples = course.lessons(state)
+    prompts, examples = course._prompts.at(state)
     drawn = prompts(0)
     assert "77" in policy.tokenizer.decode(drawn.tokens[0].tolist()) and examples[drawn.ids[0]].answer == "77"
     with pytest.raises(jrl.UserError, match="2 rows from 0 to 8"):
-        course_of(policy, plain)[2].lessons(state).prompts(0)
+        course_of(policy, plain)[2]._prompts.at(state).prompts(0)
     with pytest.raises(jrl.UserError, match="keep its shapes"):
         course_of(policy, replace(plain, measure=lambda *_: np.zeros(2)))[2].start(first)
     with pytest.raises(jrl.UserError, match="takes none"):

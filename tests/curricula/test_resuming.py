@@ -8,8 +8,8 @@ import numpy as np
 from jaxrl_llm.checkpoints import RunDirectory
 from jaxrl_llm.launch.config import load_config
 from jaxrl_llm.launch.training import train
-from jaxrl_llm.train.course import Course
-from jaxrl_llm.train.programs import Programs
+from jaxrl_llm.runtime.prompts import ByCurriculum
+from jaxrl_llm.runtime.updaters import Local
 from tests import tiny
 
 SETTINGS = {"prompts_per_step": 2, "group_size": 4, "max_new_tokens": 6, "eval_every": 0, "sample_groups": 2}
@@ -22,7 +22,7 @@ SETTINGS |= {
 
 
 def test_a_resumed_run_has_the_same_bits_and_trains_on_each_drawn_prompt_once(tmp_path, monkeypatch):
-    lessons, learn, drawn, trained, ages = Course.lessons, Programs.learn, [], [], set()
+    lessons, learn, drawn, trained, ages = ByCurriculum.at, Local.__call__, [], [], set()
 
     def watched_lessons(self, state):
         drawn.extend((found := lessons(self, state)).prompts(int(state.draws)).ids.tolist())
@@ -39,8 +39,8 @@ def test_a_resumed_run_has_the_same_bits_and_trains_on_each_drawn_prompt_once(tm
     tiny.train_on_one_device(monkeypatch)
     folder = tiny.write_model(tmp_path / "model", num_hidden_layers=1)
     whole = run("whole", 5)
-    monkeypatch.setattr(Course, "lessons", watched_lessons)
-    monkeypatch.setattr(Programs, "learn", watched_learn)
+    monkeypatch.setattr(ByCurriculum, "at", watched_lessons)
+    monkeypatch.setattr(Local, "__call__", watched_learn)
     run("broken", 2)
     resumed = run("broken", 5)
     jax.tree.map(np.testing.assert_array_equal, whole, resumed)

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 from jaxrl_llm import Batch, UserError, data, masked
+from jaxrl_llm.extras import STEP_LABELS
 from jaxrl_llm.responses import stored_rollout
 from jaxrl_llm.transforms.segments import steps_of
-from jaxrl_llm.types import STEP_LABELS
 from tests import tiny
 
 

@@ -9,10 +9,10 @@ import pytest
 
 from jaxrl_llm import Score, UserError, envs
 from jaxrl_llm.data import Example
+from jaxrl_llm.extras import MEASURES
 from jaxrl_llm.launch.algorithms import make_algorithm
 from jaxrl_llm.launch.config import load_config
 from jaxrl_llm.recipes.routing import router_r1
-from jaxrl_llm.types import MEASURES
 from tests import arrays
 from tests.chats import Scripted, completion, inside, serving
 

@@ -6,8 +6,8 @@ import pytest
 from jaxrl_llm import envs, rewards
 from jaxrl_llm.data import with_responses
 from jaxrl_llm.envs.countdowns import solves_countdown
-from jaxrl_llm.envs.formulas import solves_sat
-from jaxrl_llm.envs.islanders import solves_knights_and_knaves
+from jaxrl_llm.envs.knights_puzzles import solves_knights_and_knaves
+from jaxrl_llm.envs.sat_puzzles import solves_sat
 from jaxrl_llm.envs.sudokus import solves_sudoku
 from jaxrl_llm.rewards import Completion
 

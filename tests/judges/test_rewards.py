@@ -7,7 +7,7 @@ import pytest
 
 from jaxrl_llm import UserError, judges
 from jaxrl_llm.data import Example, to_examples
-from jaxrl_llm.launch.rewarding import reward_maker
+from jaxrl_llm.launch.reward_config import reward_maker
 from jaxrl_llm.rewards import Completion
 from tests.chats import Scripted, inside
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from jaxrl_llm import Batch, Score, advantages, losses, masked, recipes
-from jaxrl_llm.responses import GREEDY_REWARD
+from jaxrl_llm.extras import GREEDY_REWARD
 
 AGGREGATIONS = {"TOKMEAN": losses.token_mean, "SEQMEAN": losses.sequence_mean, "SEQSUM": losses.sequence_sum}
 ADVANTAGES = {

@@ -18,6 +18,8 @@ from jaxrl_llm.checkpoints import FORMAT, RunDirectory
 from jaxrl_llm.cli.arguments import parse
 from jaxrl_llm.envs.tasks import _TASKS
 from jaxrl_llm.launch.config import default_config, flatten, named_configs
+from tests import sketches
+from tests.manual import stored_runs
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -82,6 +84,17 @@ def test_a_run_of_format_1_exports_resumes_and_reports(command):
     assert RunDirectory(run).read_manifest()["format"] == FORMAT
     assert [path.name for path in Path(run).glob("checkpoints/*/model_*")] == ["model_critic"]
     chex.assert_trees_all_equal(jax.device_get(jrl.launch.load_run(run, model="reference")[1]), reference)
+
+
+@pytest.mark.usefixtures("small")
+@pytest.mark.parametrize("name", stored_runs.CONFIGS)
+def test_a_run_of_format_1_goes_on_as_it_did_in_its_release(name):
+    stored = FIXTURES / "format_1_runs"
+    shutil.copytree(stored / name, "run")
+    shutil.copy(stored / "rows.jsonl", "rows.jsonl")
+    config = jrl.launch.load_config("grpo", stored_runs.SHARED | stored_runs.CONFIGS[name] | {"steps": 4})
+    found = sketches.summary(jrl.launch.train(config, "run"), RunDirectory("run").metrics.read())
+    sketches.assert_matches(found, json.loads((stored / "expected.json").read_text())[name])
 
 
 def test_a_run_of_format_2_is_restored_and_exports(tmp_path, monkeypatch):

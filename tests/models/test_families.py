@@ -13,10 +13,10 @@ import optax
 import pytest
 
 import jaxrl_llm as jrl
+from jaxrl_llm.core.update import update
 from jaxrl_llm.kernels import TokenIds
 from jaxrl_llm.rollout.cache import empty_cache
 from jaxrl_llm.train import Learner
-from jaxrl_llm.train.update import update
 from tests import tiny
 
 MODELS = {

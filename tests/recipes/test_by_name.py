@@ -1,29 +1,29 @@
 """Every method's config builds, and takes two steps on the built-in task and one device.
 
-Each compiles its own programs, so only those in `ALWAYS` take the steps unless ALL=1.
+Each compiles its own programs, so unless ALL=1 only one method of each mechanism takes the steps. Those must end as
+they did in release 76adbda. Remove a method's record only when its old result was wrong.
 """
 
+import json
 import math
 import os
+from pathlib import Path
 
 import pytest
 from jaxrl_llm.configs.methods import families
 
 from jaxrl_llm.checkpoints import RunDirectory
-from jaxrl_llm.launch import rewarding, sources, stages
+from jaxrl_llm.launch import reward_config, sources, stages
 from jaxrl_llm.launch.algorithms import make_algorithm
 from jaxrl_llm.launch.config import load_config
 from jaxrl_llm.launch.training import train
-from tests import tiny
+from tests import sketches, tiny
 
 FAMILIES = families()
 NAMES = [name for methods in FAMILIES.values() for name in methods]
 # One for each kind of data, model, state, reward and strategy.
-ALWAYS = {"gspo", "remax", "kl_cov", "prorl", "ppo_adaptive_kl", "dph_rl", "oreal", "amft", "relift", "carft"}
-ALWAYS |= {"iterative_dpo", "oreo", "distillation", "ssb", "ric", "rejection_sampling", "laser_d", "rlpr", "acre"}
-ALWAYS |= {"co_reward", "gradient_weighting", "majority_vote", "retool", "router_r1", "gigpo", "archer", "latr", "r3l"}
-ALWAYS |= {"absolute_zero", "mmoa_rag", "prime", "tango", "prof", "math_shepherd", "j1", "ruscarl", "arenarl", "sec"}
-ALWAYS |= {"dars", "guide", "rorecomp", "saturn", "asyncflow", "decoupled_ppo", "papo", "framethinker", "cold_start"}
+RECORDS = (Path(__file__).parents[1] / "fixtures" / "released_steps.jsonl").read_text().splitlines()
+RELEASED = {record["name"]: record for record in map(json.loads, RECORDS)}
 SMALL = {"steps": 2, "prompts_per_step": 2, "group_size": 4, "max_new_tokens": 6, "eval_every": 0}
 SMALL |= {"speed.narrowings": 0, "learning_rate": 1e-2, "sample_groups": 2}
 ODD = "own('tests.tiny:starts_odd')"
@@ -96,10 +96,10 @@ def folder(tmp_path_factory):
 def test_every_stage_has_its_algorithm_and_its_rewards(name):
     for stage in stages.split(load_config(name)):
         assert make_algorithm(stage.config)
-        assert all(map(callable, rewarding.reward_makers(stage.config, rewarding.make_task(stage.config))))
+        assert all(map(callable, reward_config.reward_makers(stage.config, reward_config.make_task(stage.config))))
 
 
-@pytest.mark.parametrize("name", NAMES if os.environ.get("ALL") else sorted(ALWAYS))
+@pytest.mark.parametrize("name", NAMES if os.environ.get("ALL") else sorted(RELEASED))
 def test_two_steps(name, folder, model_folder, seeing_folders, tmp_path, monkeypatch, request):
     if name in ("artist", "retool", "tool_star", "absolute_zero", "cleaner", "acereason"):
         request.getfixturevalue("bubblewrap")
@@ -113,7 +113,7 @@ def test_two_steps(name, folder, model_folder, seeing_folders, tmp_path, monkeyp
         models |= {"stages": [], "models.prm": tiny.write_reward_model(tmp_path / "prm")}
     # The tiny model gets no sum right, so a task that it sometimes does takes the checker's place.
     reward = {"reward": load_config(name).reward.replace("auto", ODD) + f" + 0.5 * {ODD}" * (name in TAGGED)}
-    train(load_config(name, SMALL | models | reward | SOONER.get(name, {})), tmp_path)
+    state = train(load_config(name, SMALL | models | reward | SOONER.get(name, {})), tmp_path)
     metrics = RunDirectory(tmp_path).metrics.read()
     assert [record["step"] for record in metrics] == [1, 2]
     assert {record["step"] for record in RunDirectory(tmp_path).samples.read()} == {1, 2}
@@ -123,3 +123,5 @@ def test_two_steps(name, folder, model_folder, seeing_folders, tmp_path, monkeyp
         assert record["update/rejected"] == record["reward/unscored"] == 0
         assert record["logprob_gap/max"] < 1e-3 or (name in FAMILIES["systems"] and record["staleness/max"] == 1)
     assert max(record["grad_norm"] for record in metrics) > 0
+    if name in RELEASED:
+        sketches.assert_matches(sketches.summary(state, metrics), RELEASED[name])

@@ -13,7 +13,7 @@ from jaxrl_llm import Score, chat, judges
 from jaxrl_llm.checkpoints import RunDirectory
 from jaxrl_llm.data import Example
 from jaxrl_llm.launch.config import load_config
-from jaxrl_llm.launch.rewarding import reward_maker
+from jaxrl_llm.launch.reward_config import reward_maker
 from jaxrl_llm.launch.trained import load_run
 from jaxrl_llm.launch.training import train
 from jaxrl_llm.recipes import judged

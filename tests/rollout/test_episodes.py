@@ -15,8 +15,8 @@ import pytest
 
 import jaxrl_llm as jrl
 from jaxrl_llm import Stop, UserError
+from jaxrl_llm.extras import EVICTIONS, TURN_REWARDS
 from jaxrl_llm.rollout import ArrayEnvironment, ArrayFeedback, Environment, Episodes, Feedback, Player
-from jaxrl_llm.types import EVICTIONS, TURN_REWARDS
 from tests import tiny
 
 KEY, ZERO = jax.random.key(0), tiny.VOCABULARY.index("0")
@@ -174,8 +174,8 @@ def test_a_step_trains_on_the_policys_tokens_and_adds_the_turns_rewards(model):
         model[0], jrl.recipes.grpo(environment=environment), jrl.rewards.host(reward), optax.sgd(1.0), SAMPLING
     )
     dataset, state = jrl.data.Dataset(model[0].tokenizer, environment.prompted(ROWS)), step.init(model[1], KEY)
-    pool = step._programs.gather(state, lambda _: dataset.batch(range(3), 4), dataset.examples).pool
-    (after, metrics, _), rollout = step._programs.learn(state, pool), pool.rollout
+    pool = tiny.collected(step, state, lambda _: dataset.batch(range(3), 4), dataset.examples)
+    (after, metrics, _), rollout = step.runtime.updater()(state, pool), pool.rollout
     batch = step.prepare(state, step.batch(rollout, pool.values))[1]
     np.testing.assert_array_equal(batch.mask, rollout.written)
     np.testing.assert_allclose(batch.reward.value[:3], 1 + rollout.extras[TURN_REWARDS][:3].sum(-1))

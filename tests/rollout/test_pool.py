@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 
 from jaxrl_llm import Sampling, kernels
+from jaxrl_llm.extras import EVICTIONS
 from jaxrl_llm.rollout import scheduler
 from jaxrl_llm.rollout.engine import Engine
 from jaxrl_llm.rollout.sizes import Sizes
-from jaxrl_llm.types import EVICTIONS
 from tests import tiny
 
 KEY = jax.random.key(0)

@@ -11,12 +11,12 @@ import pytest
 import jaxrl_llm as jrl
 from jaxrl_llm import strategies
 from jaxrl_llm.checkpoints import RunDirectory
+from jaxrl_llm.extras import ROLES
 from jaxrl_llm.launch.config import load_config
 from jaxrl_llm.launch.training import train
 from jaxrl_llm.parts import Model
 from jaxrl_llm.rollout import Role
 from jaxrl_llm.strategies.credit import with_edits_rescored
-from jaxrl_llm.types import ROLES
 from tests import tiny
 from tests.rollout.test_episodes import KEY, ROWS, SAMPLING, Counter
 
@@ -50,13 +50,13 @@ def gathered(model, **settings):
     state, dataset = step.init(model[1], KEY), jrl.data.Dataset(model[0].tokenizer, GAME.prompted(ROWS))
     other = state.models["second"]._replace(params=jax.tree.map(lambda x: 1.1 * x, model[1]))
     state = replace(state, models=state.models | {"second": other})
-    return step, state, step._programs.gather(state, lambda _: dataset.batch(range(3)), dataset.examples).pool
+    return step, state, tiny.collected(step, state, lambda _: dataset.batch(range(3)), dataset.examples)
 
 
 def test_each_role_is_sampled_and_trained_by_its_own_model_on_any_layout(folder):
     model = tiny.load(folder)
     step, state, pool = gathered(model)
-    after, metrics, _ = step._programs.learn(state, pool)
+    after, metrics, _ = step.runtime.updater()(state, pool)
     assert metrics["logprob_gap/max"] < 1e-4
     assert (metrics["role/first/count"], metrics["role/second/count"], "role/coach/count" in metrics) == (12, 12, False)
     assert (pool.rollout.tokens[:3, :, :3] == pool.rollout.tokens[:3, :1, :3]).all(), "branches share their start"

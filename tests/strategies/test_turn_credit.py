@@ -11,9 +11,10 @@ from jax.nn import log_sigmoid
 
 import jaxrl_llm as jrl
 from jaxrl_llm import Batch, Score
+from jaxrl_llm.core import prepare
+from jaxrl_llm.extras import ROLES, TURN_MEASURES
 from jaxrl_llm.recipes import turn_credit
-from jaxrl_llm.train import preparation
-from jaxrl_llm.types import ROLES, TURN_MEASURES, turns_of
+from jaxrl_llm.types import turns_of
 from tests import tiny
 from tests.scripted import of, play, says
 
@@ -35,7 +36,7 @@ def prepared(algorithm, step=100, **fields):
     batch = Batch(None, TURN, np.full((2, 4), 8), MASK, Score.of(REWARD), token_rewards=0 * noise(), segments=TURN)
     batch = replace(jax.tree.map(jnp.asarray, replace(batch, **fields)), step=jnp.int32(step), key=jax.random.key(0))
     probe = type("Probe", (), {"read": lambda self, batch, wanted: {name: old[name] for name in wanted}})()
-    batch = jax.jit(lambda batch: preparation.prepare(algorithm, batch, {}, probe)[0])(batch)
+    batch = jax.jit(lambda batch: prepare.prepare(algorithm, batch, {}, probe)[0])(batch)
     outputs = {name: noise() for name in ("logprobs", *declared.readouts)}
     return replace(batch, old_logprobs=old["logprobs"]), old, outputs
 

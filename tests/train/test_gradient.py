@@ -11,9 +11,9 @@ import pytest
 
 import jaxrl_llm as jrl
 from jaxrl_llm import Microbatching, losses
+from jaxrl_llm.core.packing import pack
 from jaxrl_llm.models.decoder import Decoder
 from jaxrl_llm.train import Learner
-from jaxrl_llm.train.packing import pack
 from tests import tiny
 
 BATCH = replace(tiny.random_batch(), reward=jrl.Score.of(np.random.default_rng(0).integers(0, 3, (4, 4))))

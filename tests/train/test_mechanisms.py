@@ -11,9 +11,9 @@ import pytest
 
 import jaxrl_llm as jrl
 from jaxrl_llm import Origin, hooks, losses, recipes
+from jaxrl_llm.core import prepare
+from jaxrl_llm.core.state import ModelState
 from jaxrl_llm.parts import adaptive_kl
-from jaxrl_llm.train import preparation
-from jaxrl_llm.train.state import ModelState
 from tests import arrays, tiny
 
 KEY = jax.random.key(0)
@@ -120,7 +120,7 @@ def test_dynamic_sampling_fills_the_batch_with_mixed_groups_inside_and_outside_j
     def batches(round):
         return jax.tree.map(lambda x: x[3 * round : 3 * round + 3], replace(prompts, ids=jnp.minimum(prompts.ids, 4)))
 
-    pool = step._programs.gather(state, batches, ()).pool
+    pool = tiny.collected(step, state, batches)
     assert (pool.rollout.prompts.ids[pool.filled].tolist(), pool.rounds) == ([0, 3], 4), "it trains on what it has"
 
 
@@ -169,10 +169,8 @@ def test_a_part_remembers_two_steps(algorithm, metrics, name, expected):
     x, memory = arrays.inputs_for(algorithm), {part.name: part.init(None) for part in algorithm.pipeline if part.init}
     for index in range(2):
         seen = {key: jnp.broadcast_to(jnp.asarray(value), 2)[index] for key, value in metrics.items()}
-        memory = preparation.observe(algorithm, seen, memory)
-    batch, _ = preparation.prepare(
-        algorithm, arrays.batch_of(jax.tree.map(jnp.asarray, x)), memory, arrays.Probe(x["old"])
-    )
+        memory = prepare.observe(algorithm, seen, memory)
+    batch, _ = prepare.prepare(algorithm, arrays.batch_of(jax.tree.map(jnp.asarray, x)), memory, arrays.Probe(x["old"]))
     np.testing.assert_allclose(batch.scalars[name], expected, rtol=1e-6)
     if name == "entropy/history_0":
         outside, bonus = (x["outputs"]["entropy"] > 0.6)[x["mask"]].mean(), x["outputs"]["entropy"][x["mask"]].mean()

@@ -10,8 +10,8 @@ import pytest
 
 import jaxrl_llm as jrl
 from jaxrl_llm import advantages, losses, rewards
+from jaxrl_llm.core.update import update
 from jaxrl_llm.train import Learner
-from jaxrl_llm.train.update import update
 from tests import tiny
 
 KEY = jax.random.key(0)

@@ -28,9 +28,11 @@ def test_a_reward_model_scores_alike_in_the_step_and_on_text(seeing_folders, tmp
     prompts = jrl.data.encode(
         policy.tokenizer, [{"prompt": x.prompt, "completion": "12"} for x in ROWS], responses=True
     )
-    prompts = jrl.Prompts(**vars(prompts) | {"images": policy.see(params, prompts.images)})  # Of another tower.
+    prompts = jrl.Prompts(
+        **vars(prompts) | {"images": policy.encode_images(params, prompts.images)}
+    )  # Of another tower.
     weights = step.weights(step.init(params, jax.random.key(0)))
-    found = jax.jit(lambda x: step.device_values(step.reward, weights, jrl.responses.stored()(None, x)))(prompts)
+    found = jax.jit(lambda x: step.generation.device_values(weights, jrl.responses.stored()(None, x)))(prompts)
     np.testing.assert_allclose(found["reward_model"][:, 0], on_text, atol=1e-4)
 
 

@@ -13,12 +13,12 @@ import pytest
 import jaxrl_llm as jrl
 from jaxrl_llm import losses, recipes, strategies
 from jaxrl_llm.checkpoints import RunDirectory
+from jaxrl_llm.core.gradient import Learner
 from jaxrl_llm.launch.config import load_config
 from jaxrl_llm.launch.trained import export_run, load_run
 from jaxrl_llm.launch.training import train
 from jaxrl_llm.models.towers import Siglip
 from jaxrl_llm.rollout import Environment, Episodes, Feedback, Player, demonstrated
-from jaxrl_llm.train.gradient import Learner
 from tests import tiny
 
 ROWS = [

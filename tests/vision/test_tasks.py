@@ -12,12 +12,12 @@ from scipy import ndimage
 
 import jaxrl_llm as jrl
 from jaxrl_llm import envs, losses, recipes, verifiers
+from jaxrl_llm.core.gradient import Learner
+from jaxrl_llm.core.prepare import ModelProbe
 from jaxrl_llm.data.attachments import MARK, images_of
 from jaxrl_llm.envs.pictures import states_number
 from jaxrl_llm.envs.puzzles import _landscape, solves_puzzle
 from jaxrl_llm.rewards import Completion
-from jaxrl_llm.train.gradient import Learner
-from jaxrl_llm.train.preparation import Models
 from tests import tiny
 
 TASKS = "count_shapes locate_box read_chart boxes_and_charts click_button fine_print flashed_number rotation jigsaw"
@@ -115,7 +115,7 @@ def test_papo_moves_away_from_the_policy_on_a_black_image(seeing_folders):
     batch = replace(batch, key=jax.random.key(0), advantages=jnp.zeros((1, 2, 3)), old_logprobs=own)
     loss = recipes.papo(0.5, share=1.0, entropy_coef=0.1, kl_coef=0).objective
     (read,) = loss.transforms
-    value, _ = loss({"logprobs": own}, jax.jit(lambda x: read(x, Models(Learner(policy), params, {})))(batch))
+    value, _ = loss({"logprobs": own}, jax.jit(lambda x: read(x, ModelProbe(Learner(policy), params, {})))(batch))
     divergence = jnp.mean(jnp.exp(masked - own) - (masked - own) - 1)
     assert divergence > 0.01
     np.testing.assert_allclose(value, -0.5 * divergence - 0.1 * own.mean(), rtol=1e-4)

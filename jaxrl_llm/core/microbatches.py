@@ -1,0 +1,253 @@
+"""One pass over a batch: its responses packed into microbatches, and the models' readouts for each."""
+
+import functools
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Bool
+
+from jaxrl_llm import kernels, masked
+from jaxrl_llm.core.packing import Microbatching, Packing, Rows, pack
+from jaxrl_llm.extras import ROUTES, Internals
+from jaxrl_llm.kernels.chunked import ChunkFunction
+from jaxrl_llm.losses.base import Outputs
+from jaxrl_llm.models import Policy, scoring
+from jaxrl_llm.models.decoder import Decoder
+from jaxrl_llm.models.heads import apply_heads
+from jaxrl_llm.models.image_inputs import ImageInputs, gather_features
+from jaxrl_llm.parallel import Layout
+from jaxrl_llm.parts import POLICY
+from jaxrl_llm.readouts import models_of
+from jaxrl_llm.types import Batch, Chunk, Images, Metrics, Params, Readout
+
+Features = tuple[Array | None, Array | None]
+_CUTOFFS = "the cut-offs"  # They are cut into chunks with the hidden states, under a name that no model can have.
+
+
+@dataclass(frozen=True, eq=False)
+class MicrobatchLoop:
+    """All models get the same rows, but for their prompts: responses lie where the longest prompt puts them.
+
+    A reward model reads on to a response's closing, so with one each response takes up a few more places.
+    """
+
+    policies: Mapping[str, Policy]
+    """By name, the models that `readouts` need."""
+    readouts: Mapping[str, Readout]
+    batch: Batch
+    selected: Bool[Array, "B G"]
+    temperature: float
+    microbatching: Microbatching
+    apart: Collection[str] = ()
+    """The models that are no copies of the policy, so that what its tower made of the images is of no use to them."""
+
+    @property
+    def _layout(self) -> Layout:
+        return next(iter(self.policies.values())).layout
+
+    @functools.cached_property
+    def _room(self) -> int:
+        return max(map(scoring.places_added, self.policies.values()))
+
+    @functools.cached_property
+    def _wide(self) -> Batch:
+        batch, padding = self.batch, ((0, 0), (0, 0), (0, self._room))
+        return Batch(batch.prompts, jnp.pad(batch.tokens, padding), batch.length, jnp.pad(batch.mask, padding))
+
+    @functools.cached_property
+    def _closed(self) -> dict[str, scoring.Closed]:
+        return {name: scoring.closed(x, self.batch, self._room) for name, x in self.policies.items() if x.scores}
+
+    @functools.cached_property
+    def _chosen(self) -> tuple[int, str]:
+        """The length of a row, and the rematerialisation."""
+        groups, group_size, response = self._wide.tokens.shape
+        prompt = max(self.batch.prompts.shown_to(name).tokens.shape[1] for name in self.policies)
+        largest = max(self.policies.values(), key=lambda policy: policy.trunk_products)
+        return self.microbatching.chosen(largest, groups, group_size, prompt, response)
+
+    @property
+    def _size(self) -> tuple[int, int]:
+        """A microbatch's rows, and their length."""
+        return self._layout.count("rows"), self._chosen[0]
+
+    @functools.cached_property
+    def _packing(self) -> Packing:
+        prompts = self.batch.prompts
+        longest = functools.reduce(jnp.maximum, (prompts.shown_to(name).length for name in self.policies))
+        taken = self._wide.mask
+        for closed in self._closed.values():
+            taken |= (jnp.arange(taken.shape[-1]) == closed.size[..., None]) & (closed.end > 0)[..., None]
+        batch = replace(self._wide, prompts=replace(prompts, length=longest), mask=taken)
+        return pack(batch, self.selected, self._size[1])
+
+    def loop(self, body: Any, start: Any) -> Any:
+        """Folds `body(rows, carry)` over the microbatches. `rows` is by model."""
+        packing, wide, width = self._packing, self._wide, self.batch.tokens.shape[-1]
+
+        def rows(name: str, index: Array) -> Rows:
+            tokens = self._closed[name].tokens if name in self._closed else wide.tokens
+            found = packing.rows(replace(wide, prompts=wide.prompts.shown_to(name), tokens=tokens), index, *self._size)
+            response, offset = jnp.divmod(found.source, width + self._room)
+            targets = wide.tokens.reshape(-1).at[found.source].get(mode="fill", fill_value=0)  # And not their closing.
+            return found._replace(targets=targets, source=response * width + offset)
+
+        def turn(index: Array, carry: Any) -> Any:
+            return body({name: rows(name, index) for name in self.policies}, carry)
+
+        with jax.named_scope("microbatches"):
+            return jax.lax.fori_loop(0, packing.microbatches(*self._size), turn, start)
+
+    def features(self, name: str, weights: Params) -> Features:
+        """Of the prompts' images and of the responses'. They are the same for all microbatches."""
+
+        def seen(images: Images | None, wanted: Array) -> Array | None:
+            if images is None:
+                return None
+            images = replace(
+                images, count=images.count * wanted, features=None if name in self.apart else images.features
+            )
+            return self.policies[name].encode_images(weights, images).features  # type: ignore[union-attr]
+
+        prompts, responses = self._images(name)
+        return seen(prompts, self.selected.any(axis=1)), seen(responses, self.selected)
+
+    def _images(self, name: str) -> tuple[Images | None, Images | None]:
+        return self.batch.prompts.shown_to(name).images, self.batch.episode.images
+
+    def _view(self, name: str, features: Features, ids: kernels.TokenIds) -> ImageInputs | None:
+        prompts, width = self.batch.prompts.shown_to(name), self.batch.tokens.shape[2]
+        asked, answered = (
+            x and replace(x, features=found) for x, found in zip(self._images(name), features, strict=True)
+        )
+        offset = jnp.where(ids.response < 0, -1, ids.position - prompts.length[ids.group])
+        first = gather_features(asked, prompts.tokens.shape[1] + width, ids.group, ids.position)
+        later = gather_features(answered, width, ids.response, offset)
+        return first.then(later) if first else later
+
+    def forward(
+        self,
+        weights: Mapping[str, Params],
+        features: Mapping[str, Features],
+        rows: Mapping[str, Rows],
+        sums: Mapping[str, Params] | None = None,
+    ) -> Outputs:
+        """The readouts of one microbatch. `sums` is by model, as `Policy.hidden` takes it."""
+        rows, states, routes = self._layout.constrain(rows, "rows", "sequence"), {}, {}
+        for name, policy in self.policies.items():
+            longest = self.batch.prompts.shown_to(name).tokens.shape[1] + self._wide.tokens.shape[2]
+            tokens, ids = rows[name].tokens, rows[name].ids
+            remat = (
+                self._chosen[1] if isinstance(policy.network, Decoder) or self.microbatching.remat != "auto" else "none"
+            )
+            attend = policy.kernels.packed_attention(ids, longest)
+            view, own = self._view(name, features[name], ids), (sums or {}).get(name)
+            hidden = policy.hidden(weights[name], tokens, ids.position, attend, remat=remat, view=view, sums=own)
+            states[name] = (
+                self._scores(name, weights[name], hidden.states, rows[name]) if policy.scores else hidden.states
+            )
+            if name == POLICY.name and hidden.routes is not None:
+                routes = {ROUTES: hidden.routes}
+        if (cutoffs := Internals.of(self.batch.extras).cutoffs) is not None and POLICY.name in self.policies:
+            states |= self.gather({_CUTOFFS: cutoffs[..., None]}, rows)
+        with jax.named_scope("readouts"):
+            heads = {name: policy.head(weights[name]) for name, policy in self.policies.items()}
+            read, heads = _for_each_row(self._read_chunk, heads, self._layout)
+            shared = rows[name]
+            return (
+                kernels.map_chunks(read, heads, states, shared.targets, shared.wanted, policy.backend.readout) | routes
+            )
+
+    def _scores(self, name: str, weights: Params, states: Array, rows: Rows) -> Array:
+        """Each place gets the scores from where its target has been read, and its gate from the prompt's end."""
+        response, offset = jnp.divmod(jnp.where(rows.wanted, rows.source, 0), self.batch.tokens.shape[-1])
+        start = jnp.arange(states.shape[1]) - offset
+        after, prompts = (
+            jnp.take_along_axis(states, place[..., None], axis=1, mode="clip")
+            for place in (start + self._closed[name].after(response, offset), start)
+        )
+        return apply_heads(weights, after, prompts)
+
+    def fillers(self) -> Outputs:
+        """Stand-ins for responses that the models have not seen. Their log-probabilities give a ratio of 1."""
+        batch, rows = self.batch, self._layout.count("rows")
+        heads = {name: policy.head(policy.abstract_params) for name, policy in self.policies.items()}
+        states = {
+            name: jax.ShapeDtypeStruct((rows, 1, 1 + x.scores.labels if x.scores else x.width), "float32")
+            for name, x in self.policies.items()
+        }
+        shapes = jax.eval_shape(self._read_chunk, heads, states, jax.ShapeDtypeStruct((rows, 1), "int32"))
+        fillers = jax.tree.map(lambda x: jnp.zeros(batch.tokens.shape + x.shape[2:], x.dtype), shapes)
+        if POLICY.name in self.policies and self.policies[POLICY.name].network.has_experts:
+            fillers[ROUTES] = jnp.zeros(batch.tokens.shape)
+        known = batch.sampler_logprobs if batch.old_logprobs is None else batch.old_logprobs
+        if known is not None and "logprobs" in fillers:
+            fillers["logprobs"] = jnp.where(batch.mask, known, 0).astype(jnp.float32)
+        return fillers
+
+    def scatter(self, outputs: Outputs, rows: Mapping[str, Rows], fresh: Outputs) -> Outputs:
+        def put(whole: Array, part: Array) -> Array:
+            flat = whole.reshape(-1, *whole.shape[3:]).at[_source(rows)].set(part, mode="drop")
+            return self._layout.constrain(flat.reshape(whole.shape))
+
+        return {**outputs, **{name: put(outputs[name], part) for name, part in fresh.items()}}
+
+    def gather(self, outputs: Outputs, rows: Mapping[str, Rows]) -> Outputs:
+        flat = jax.tree.map(lambda x: x.reshape(-1, *x.shape[3:]), outputs)
+        return jax.tree.map(lambda x: x.at[_source(rows)].get(mode="fill", fill_value=0), flat)
+
+    def work(self) -> Metrics:
+        """What the pass is spent on."""
+        batch, packing, (rows, length) = self.batch, self._packing, self._size
+        trained = (packing.ends > packing.starts).reshape(batch.length.shape)
+        microbatches = packing.microbatches(rows, length)
+        return {
+            "update/microbatches": microbatches,
+            "update/fill": jnp.sum(packing.ends - packing.opens) / jnp.maximum(microbatches * rows * length, 1),
+            "update/skipped": masked.mean(~trained, batch.length > 0),
+            "update/prompt_tokens": jnp.sum(batch.prompts.length - 1, where=trained.any(axis=1)),
+            "update/response_tokens": jnp.sum(packing.ends - packing.starts),
+        }
+
+    def _read_chunk(self, heads: Params, states: Mapping[str, Array], targets: Array) -> Outputs:
+        chunks = {
+            name: x.chunk(heads[name], states[name], targets, self.temperature) for name, x in self.policies.items()
+        }
+        alone = chunks
+        if _CUTOFFS in states:  # A comparison with another model over the vocabulary needs both distributions whole.
+            alone = chunks | {POLICY.name: _cut_off(chunks[POLICY.name], states[_CUTOFFS])}
+        return {
+            name: read(*((alone if len(models_of(read)) == 1 else chunks)[model.name] for model in models_of(read)))
+            for name, read in self.readouts.items()
+        }
+
+
+def _cut_off(chunk: Chunk, cutoffs: Array) -> Chunk:
+    """Without the tokens that are less likely than the sampler's cut-off. The token that was drawn always stays."""
+    is_kept = jax.nn.softmax(jax.lax.stop_gradient(chunk.logits)) >= cutoffs
+    is_kept |= jnp.arange(chunk.logits.shape[-1]) == chunk.targets[..., None]
+    return replace(chunk, logits=jnp.where(is_kept, chunk.logits, -jnp.inf))
+
+
+def _source(rows: Mapping[str, Rows]) -> Array:
+    return next(iter(rows.values())).source
+
+
+def _for_each_row(read: ChunkFunction, heads: Params, layout: Layout) -> tuple[ChunkFunction, Params]:
+    """Gives each row a copy of the heads, which are then gathered, and their gradient summed, once for all chunks."""
+    rows = layout.count("rows")
+    if rows == 1:
+        return read, heads
+
+    def copy(x: Array) -> Array:
+        wide = jnp.broadcast_to(x.astype(jnp.float32), (rows, *x.shape))  # So that the sum is taken in float32.
+        return layout.constrain(wide.astype(x.dtype), "rows", "vocab")
+
+    def read_row(heads: Params, *row: Any) -> Outputs:
+        return jax.tree.map(lambda x: x[0], read(heads, *jax.tree.map(lambda x: x[None], row)))
+
+    return jax.vmap(read_row), jax.tree.map(copy, heads)

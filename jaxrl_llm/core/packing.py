@@ -1,0 +1,136 @@
+"""Packing responses into rows of a fixed length, on the device.
+
+A row is `[prompt | response | response | ... | prompt | response | ...]`; a group that does not fit goes on in the next
+row, after its prompt again. As in the sampler, the prompt's last token opens each response, so that every position
+predicts at most one token.
+"""
+
+from dataclasses import KW_ONLY, dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Bool, Int
+
+from jaxrl_llm import kernels
+from jaxrl_llm.core import activations
+from jaxrl_llm.errors import require, unknown
+from jaxrl_llm.models import Policy
+from jaxrl_llm.models.decoder import REMAT_POLICIES, Decoder
+from jaxrl_llm.types import Batch
+
+_AUTO = "auto"
+_LEAST_FILL = 0.9
+
+
+@dataclass(frozen=True)
+class Microbatching:
+    """How the update is cut up. This changes speed and memory, and not the gradient."""
+
+    tokens: int | None = None
+    """The length of a packed row; a microbatch is one row on each data shard. By default, about one whole group."""
+    remat: str = "auto"
+    """What of each layer the backward pass computes again: "none", all but its matrix products and attention
+    ("keep_products"), all but attention ("keep_attention"), or all ("full"). "auto" is the first of these that fits."""
+    _: KW_ONLY
+    activation_bytes: int | None = None
+    """What a trained model's activations may take on a device. `make_step` works it out; without it, a quarter."""
+
+    def __post_init__(self) -> None:
+        if self.remat not in (_AUTO, *REMAT_POLICIES):
+            raise unknown("speed.remat", str(self.remat), (_AUTO, *REMAT_POLICIES))
+
+    def chosen(self, policy: Policy, groups: int, group_size: int, prompt: int, response: int) -> tuple[int, str]:
+        """The row's length and the rematerialisation, for a batch with the sizes B, G, P and T."""
+        backend, longest = policy.backend, prompt - 1 + response
+        require(
+            self.tokens is None or self.tokens >= longest,
+            f"A microbatch row of {self.tokens} tokens cannot hold a prompt and a response. Use at least {longest}.",
+        )
+
+        def rounded(length: int) -> int:
+            return kernels.round_up(length, min(backend.attention, length))
+
+        def fitting(remat: str) -> int:
+            return (self.activation_bytes or backend.memory // 4) // activations.bytes_per_token(policy, remat)
+
+        remat, least = self.remat, rounded(self.tokens or longest)
+        if remat == _AUTO:
+            choices = list(REMAT_POLICIES) if isinstance(policy.network, Decoder) else ["none"]
+            remat = next((x for x in choices if fitting(x) >= least), choices[-1])
+        if self.tokens is not None:
+            return least, remat
+        share = -(-groups * group_size // policy.layout.count("rows"))
+        all_of_share = -(-share // group_size) * prompt + share * response
+        most = min(backend.row, fitting(remat) // backend.attention * backend.attention)
+        length = max(min(max(prompt + group_size * response, backend.row // 2), most, all_of_share), longest)
+        # Responses of full length are the costliest batch, so a row that they would leave partly empty is cut down.
+        rows = -(-group_size // ((length - prompt + 1) // response))
+        filled = prompt - 1 + -(-group_size // rows) * response
+        return rounded(filled if rows > 1 and filled < _LEAST_FILL * length else length), remat
+
+
+class Rows(NamedTuple):
+    """One microbatch."""
+
+    tokens: Int[Array, "R L"]
+    targets: Int[Array, "R L"]
+    ids: kernels.TokenIds
+    wanted: Bool[Array, "R L"]
+    """Where the target carries loss."""
+    source: Int[Array, "R L"]
+    """The target's index in the flattened `[B,G,T]`; past its end where `wanted` is false."""
+
+
+class Packing(NamedTuple):
+    """Where each of the N = B x G responses lies, counting along all rows. One that is left out has no width."""
+
+    opens: Int[Array, "N"]
+    """Where its copy of the prompt starts; equal to `starts` if it shares the copy before."""
+    starts: Int[Array, "N"]
+    ends: Int[Array, "N"]
+
+    def microbatches(self, rows: int, length: int) -> Int[Array, ""]:
+        return -(-self.ends[-1] // (rows * length))
+
+    def rows(self, batch: Batch, index: Array, rows: int, length: int) -> Rows:
+        """Microbatch number `index`. A prompt that is shorter than the packed one starts after some padding."""
+        _, group_size, width = batch.tokens.shape
+        place = index * rows * length + jnp.arange(rows * length).reshape(rows, length)
+        response = jnp.minimum(jnp.searchsorted(self.ends, place, side="right"), len(self.ends) - 1)
+        group = response // group_size
+        offset = place - self.starts[response]  # Negative in the prompt.
+        position = batch.prompts.length[group] - 1 + offset
+        is_real = (place >= self.opens[response]) & (place < self.ends[response]) & (position >= 0)
+        position = jnp.where(is_real, position, 0)
+        source = response * width + jnp.clip(offset, 0, width - 1)
+        written = batch.tokens.reshape(-1)
+        tokens = jnp.where(offset > 0, written[source - 1], batch.prompts.tokens.at[group, position].get(mode="clip"))
+        wanted = is_real & (offset >= 0) & batch.mask.reshape(-1)[source]
+        return Rows(
+            tokens=jnp.where(is_real, tokens, 0),
+            targets=jnp.where(wanted, written[source], 0),
+            ids=kernels.TokenIds(jnp.where(is_real, group, -1), jnp.where(offset >= 0, response, -1), position),
+            wanted=wanted,
+            source=jnp.where(wanted, source, written.size),
+        )
+
+
+def pack(batch: Batch, selected: Bool[Array, "B G"], length: int) -> Packing:
+    """Lays the `selected` responses, up to their last token with loss, one after another in rows of `length`."""
+    groups, group_size, width = batch.tokens.shape
+    sizes = jnp.max(jnp.where(batch.mask & selected[..., None], jnp.arange(1, width + 1), 0), axis=-1).reshape(-1)
+    group = jnp.repeat(jnp.arange(groups), group_size)
+
+    def place(carry: tuple[Array, Array], response: tuple[Array, Array, Array]) -> tuple[tuple[Array, Array], Packing]:
+        end, open_group = carry
+        size, group, prompt = response
+        room = -end % length
+        shares = (group == open_group) & (size <= room)
+        stays = shares | (size == 0)
+        opens = jnp.where(stays | (prompt + size <= room), end, end + room)
+        starts = jnp.where(stays, opens, opens + prompt)
+        return (starts + size, jnp.where(size > 0, group, open_group)), Packing(opens, starts, starts + size)
+
+    return jax.lax.scan(place, (jnp.int32(0), jnp.int32(-1)), (sizes, group, batch.prompts.length[group] - 1))[1]

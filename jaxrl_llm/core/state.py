@@ -1,0 +1,98 @@
+"""Everything that changes in training, as one pytree."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import jax
+import optax
+from jax import Array
+from jaxtyping import Int, UInt32
+
+from jaxrl_llm.core.gradient import Learner, Named
+from jaxrl_llm.models import Policy
+from jaxrl_llm.parts import POLICY, Model
+from jaxrl_llm.types import Params
+
+
+class ModelState(NamedTuple):
+    params: Params
+    """A copy of the policy holds only the weights that the policy trains, so with LoRA only an adapter.
+
+    A model among the algorithm's `frozen_models` has its matrices in the type that they are multiplied in.
+    """
+    opt_state: optax.OptState | None = None
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class TrainState:
+    step: Int[Array, ""]
+    """How many rollouts have been trained on."""
+    draws: Int[Array, ""]
+    """How many batches of prompts have been drawn: more than `step` if batches are refilled."""
+    key: UInt32[Array, "2"]
+    """The data of the run's random key. It never changes: each draw folds in its own number."""
+    params: Params
+    opt_state: optax.OptState
+    """None if the loss does not use the policy."""
+    models: dict[str, ModelState] = field(default_factory=dict)
+    """The reference, a critic, a teacher: all but the policy."""
+    memory: dict[str, Any] = field(default_factory=dict)
+    """The states of the parts that have one."""
+
+
+def copy_of(policy: Policy, model: Model) -> Policy:
+    """The policy with the heads that `model` has."""
+    if model.scores:
+        return policy.with_scores(model.scores)
+    return policy.with_value_head if model.value_head and not policy.value_head else policy
+
+
+def own_weights(state: TrainState) -> Named:
+    """Each model's weights as the state holds them, by name. A copy of the policy has only the trained ones."""
+    return {POLICY.name: state.params} | {name: model.params for name, model in state.models.items()}
+
+
+def whole_weights(learner: Learner, weights: Named, copies: Collection[str]) -> Named:
+    """Weights by name, in which those of the `copies` are completed by the policy's frozen ones."""
+
+    def completed(name: str, own: Params) -> Params:
+        frozen = learner.policy.split(weights[POLICY.name])[1]
+        return learner.policy.join(own, learner.policy_of(name, own).own(frozen))
+
+    return {name: completed(name, own) if name in copies else own for name, own in weights.items()}
+
+
+def other_weights(learner: Learner, state: TrainState) -> Named:
+    """The whole weights of each model but the policy."""
+    whole = whole_weights(learner, own_weights(state), state.models.keys() - learner.models.keys())
+    return {name: whole[name] for name in state.models}
+
+
+def shardings(learner: Learner, state: TrainState) -> TrainState:
+    """Wherever the state holds a tree like a model's weights, such as Adam's moments, it is sharded as they are."""
+    models = {name: like_weights(learner.policy_of(name, x.params), x) for name, x in state.models.items()}
+    return replace(like_weights(learner.policy, replace(state, models={})), models=models)
+
+
+def lay_out(learner: Learner, state: TrainState) -> TrainState:
+    """Pins the state's layout, so that a step returns what it takes and is compiled once."""
+    return jax.lax.with_sharding_constraint(state, shardings(learner, state))
+
+
+def like_weights(policy: Policy, state: Any) -> Any:
+    replicated = policy.layout.sharding()
+    models = policy.abstract_params, policy.split(policy.abstract_params)[0]
+    mirrored: dict[Any, Params] = {jax.tree.structure(weights): weights for weights in models}
+
+    def mirrors_weights(tree: Any) -> bool:
+        return jax.tree.structure(tree) in mirrored
+
+    def lay_out(tree: Any) -> Any:
+        if not mirrors_weights(tree):
+            return replicated
+        weights = mirrored[jax.tree.structure(tree)]
+        return jax.tree.map(lambda x, weight: weight.sharding if x.shape == weight.shape else replicated, tree, weights)
+
+    return jax.tree.map(lay_out, state, is_leaf=mirrors_weights)

@@ -21,7 +21,7 @@ Hook: TypeAlias = Callable[[TrainState, Step], TrainState]
 
 @recorded
 def every(steps: int, *hooks: Hook) -> Part:
-    """Runs `hooks` after each step whose number is a multiple of `steps`."""
+    """A hook that runs `hooks` after each step whose number is a multiple of `steps`."""
     require(steps >= 1, f"A hook can run every 1 step or more, not every {steps}.")
     kind = ScopedHook if all(isinstance(hook, ScopedHook) for hook in hooks) else Part
 
@@ -37,7 +37,9 @@ def every(steps: int, *hooks: Hook) -> Part:
 
 @recorded
 def refresh(model: Model = REFERENCE, share: float = 1.0, source: Model = POLICY) -> Part:
-    """Moves a copy of the policy `share` of the way to the present weights of the policy, or of another copy."""
+    """A hook that moves a copy of the policy, such as the reference, `share` of the way to the present weights of the
+    policy or of another copy.
+    """
     require(0 < share <= 1, f"The share must be above 0 and at most 1, but it is {share}.")
 
     @ScopedHook.using(role="hook", models=(model, source))
@@ -54,7 +56,9 @@ def refresh(model: Model = REFERENCE, share: float = 1.0, source: Model = POLICY
 
 @recorded
 def reset_optimizer() -> Part:
-    """Forgets the policy's momentum. Schedules keep their place, or a warm-up would never end."""
+    """A hook that clears the optimiser's momentum for the policy. Schedules keep their place, or a warm-up would never
+    end.
+    """
 
     def is_schedule(node: optax.OptState) -> bool:
         return isinstance(node, optax.ScaleByScheduleState)

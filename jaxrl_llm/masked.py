@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float, Int, Shaped
 
 __all__ = [
     "centre",
@@ -30,15 +30,17 @@ __all__ = [
 
 
 def total(values: ArrayLike, mask: Array, axis: int | None = None, keepdims: bool = False) -> Array:
+    """The sum of the values that count."""
     return jnp.where(mask, values, 0.0).sum(axis, keepdims=keepdims)
 
 
 def mean(values: ArrayLike, mask: Array, axis: int | None = None, keepdims: bool = False) -> Array:
-    """0 where nothing counts."""
+    """The mean of the values that count, or 0 where none does."""
     return total(values, mask, axis, keepdims) / jnp.maximum(mask.sum(axis, keepdims=keepdims), 1)
 
 
 def is_constant(values: Array, mask: Array, axis: int | None = None, keepdims: bool = False) -> Array:
+    """Whether all the values that count are equal."""
     highest = jnp.max(values, axis, where=mask, initial=-jnp.inf, keepdims=keepdims)
     return highest <= jnp.min(values, axis, where=mask, initial=jnp.inf, keepdims=keepdims)
 
@@ -51,7 +53,7 @@ def centre(values: Array, mask: Array, axis: int | None = None) -> Array:
 
 
 def variance(values: Array, mask: Array, axis: int | None = None, ddof: int = 1) -> Array:
-    """With the reduced axes kept."""
+    """The variance of the values that count, dividing by n - `ddof`. The reduced axes are kept."""
     squares = jnp.square(centre(values, mask, axis)).sum(axis, keepdims=True)
     return squares / jnp.maximum(mask.sum(axis, keepdims=True) - ddof, 1)
 
@@ -62,6 +64,7 @@ def divide(values: ArrayLike, scale: Array) -> Array:
 
 
 def standardise(values: Array, mask: Array, axis: int | None = None, eps: float = 1e-6, ddof: int = 1) -> Array:
+    """(value - mean) / (standard deviation + eps) of the values that count, and 0 for the others."""
     return divide(centre(values, mask, axis), jnp.sqrt(variance(values, mask, axis, ddof)) + eps)
 
 
@@ -81,16 +84,25 @@ def first(mask: Array) -> Bool[Array, "..."]:
 
 
 def last(mask: Array) -> Bool[Array, "..."]:
+    """Marks the last true entry along the last axis."""
     return first(mask[..., ::-1])[..., ::-1]
 
 
 def per_token(values: Float[Array, "B G ..."], mask: Bool[Array, "B G T"]) -> Float[Array, "B G T"]:
-    """Values for each response, or for each token, on the unmasked tokens."""
+    """Puts values for each response, or for each token, on the tokens that count. All others get 0."""
     return jnp.where(mask, values.reshape(*mask.shape[:2], -1), 0.0)
 
 
-def to_go(values: Float[Array, "B G T"], mask: Bool[Array, "B G T"], discount: float = 1.0) -> Float[Array, "B G T"]:
-    """x_t + discount x_(t+1) + ..., stepping over masked tokens, which get the sum from the next token that counts."""
+def spread(values: ArrayLike, mask: Bool[Array, "B G T"]) -> Shaped[Array, "B G T"]:
+    """Broadcasts to the mask's shape, and takes an array of rank 2 as one value for each response."""
+    array = jnp.asarray(values)
+    return jnp.broadcast_to(array[..., None] if array.ndim == 2 else array, mask.shape)
+
+
+def to_go(values: Float[Array, "*N T"], mask: Bool[Array, "*N T"], discount: float = 1.0) -> Float[Array, "*N T"]:
+    """The discounted sum from each token on: x_t + discount x_(t+1) + ..., stepping over masked tokens, which get the
+    sum from the next token that counts.
+    """
 
     def back(later: Array, token: tuple[Array, Array]) -> tuple[Array, Array]:
         here = jnp.where(token[1], token[0] + discount * later, later)
@@ -100,9 +112,9 @@ def to_go(values: Float[Array, "B G T"], mask: Bool[Array, "B G T"], discount: f
     return jnp.moveaxis(jax.lax.scan(back, jnp.zeros(mask.shape[:-1]), tokens, reverse=True)[1], 0, -1)
 
 
-def following(values: Float[Array, "B G T"], mask: Bool[Array, "B G T"]) -> Float[Array, "B G T"]:
-    """The value at the next token that counts; 0 after the last."""
-    return jnp.pad(to_go(values, mask, 0.0)[..., 1:], ((0, 0), (0, 0), (0, 1)))
+def following(values: Float[Array, "*N T"], mask: Bool[Array, "*N T"]) -> Float[Array, "*N T"]:
+    """For each token, the value at the next token that counts, or 0 after the last."""
+    return jnp.pad(to_go(values, mask, 0.0)[..., 1:], [(0, 0)] * (mask.ndim - 1) + [(0, 1)])
 
 
 def segment_ends(mask: Array, segments: Int[Array, "B G T"]) -> Bool[Array, "B G T"]:
@@ -111,13 +123,13 @@ def segment_ends(mask: Array, segments: Int[Array, "B G T"]) -> Bool[Array, "B G
 
 
 def segment_totals(values: ArrayLike, mask: Array, segments: Int[Array, "B G T"], count: int) -> Float[Array, "B G N"]:
-    """The sum in each of the first `count` segments."""
+    """The sum of the values in each of a response's first `count` segments."""
     add = jax.vmap(jax.vmap(lambda values, segments: jax.ops.segment_sum(values, segments, count)))
     return add(jnp.where(mask, values, 0.0), jnp.where(mask, segments, count))
 
 
 def segment_mean(values: Array, mask: Array, segments: Int[Array, "B G T"]) -> Float[Array, "B G T"]:
-    """For each token, the mean over its segment."""
+    """For each token, the mean of the values in its segment."""
     sums, counts = (segment_totals(x, mask, segments, mask.shape[-1]) for x in (values, 1.0))
     return jnp.take_along_axis(divide(sums, counts), jnp.where(mask, segments, 0), axis=-1)
 

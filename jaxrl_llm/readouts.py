@@ -27,7 +27,7 @@ class Across:
 
 
 def of(readout: Readout, *models: Model) -> Readout:
-    """`readout` on other models than the policy alone: `of(value, CRITIC)`, or `of(kl, TEACHER, POLICY)`."""
+    """Applies `readout` to other models than the policy alone: `of(value, CRITIC)`, or `of(kl, TEACHER, POLICY)`."""
     return readout if models == (POLICY,) else Across(readout, models)
 
 
@@ -68,24 +68,24 @@ def score(chunk: Chunk) -> Float[Array, "R L"]:
 
 
 def scores(chunk: Chunk) -> Float[Array, "R L K"]:
-    """The same for each of its heads."""
+    """Each head's score of a reward model, once it has read each target token."""
     if chunk.scores is None:
         raise UserError("A part reads scores from a model that has no score head. Give its Model `scores=ScoreHead()`.")
     return chunk.scores
 
 
 def at_end(values: Float[Array, "B G T"], mask: Array) -> Float[Array, "B G"]:
-    """A readout at each response's last token that counts."""
+    """The values of a readout at each response's last token that counts."""
     return masked.total(values, masked.last(mask), axis=-1)
 
 
 def hidden(chunk: Chunk) -> Float[Array, "R L D"]:
-    """The last hidden state. Every device then holds B x G x T x D numbers."""
+    """A readout of the last hidden state. Every device then holds B x G x T x D numbers."""
     return chunk.hidden.astype(jnp.float32)
 
 
 def mean_logprob(chunk: Chunk) -> Float[Array, "R L"]:
-    """The plain mean of all ids' log-probabilities."""
+    """The plain mean of the log-probabilities of all the vocabulary's tokens."""
     return masked.mean(chunk.logits, ~jnp.isneginf(chunk.logits), -1) - jax.nn.logsumexp(chunk.logits, axis=-1)
 
 

@@ -24,7 +24,7 @@ class Sampler(Protocol):
 
 @dataclass(frozen=True, eq=False)
 class Source(Part):
-    """`source(sampler, prompts) -> Rollout`."""
+    """Where a group's responses come from: a function `source(sampler, prompts) -> Rollout`. Sources add with `+`."""
 
     role: str = "responses"
 
@@ -51,13 +51,13 @@ class Refill:
 
 @recorded
 def dynamic_sampling(rounds: int = 10) -> Refill:
-    """DAPO's: replaces each group whose outcomes are all equal, whatever shaping has added to them."""
+    """DAPO's refill: replaces each group whose outcomes are all equal, whatever shaping has added to them."""
     return Refill(selections.in_mixed_group, rounds)
 
 
 @recorded
 def sampled(model: Model = POLICY, count: int | None = None, greedy: bool = False) -> Source:
-    """`count` samples from `model`; by default the policy, and `group_size` of them.
+    """A source of responses: `count` samples from `model`. By default those are `group_size` from the policy.
 
     With `greedy` there is one more, which is scored but not trained on: its reward is `batch.greedy_reward`.
     """
@@ -73,13 +73,13 @@ def sampled(model: Model = POLICY, count: int | None = None, greedy: bool = Fals
 
 @recorded
 def stored() -> Source:
-    """All the responses that the data has for a prompt."""
+    """A source of responses: all those that the data has for a prompt."""
     return Source(lambda sampler, prompts: stored_rollout(prompts), traits=(traits.STORED,))
 
 
 @recorded
 def demonstration() -> Source:
-    """The one response in the data that is to be imitated, where a prompt has one."""
+    """A source of responses: the one in the data that is to be imitated, where a prompt has one."""
     return Source(lambda sampler, prompts: stored_rollout(prompts, only_demonstration=True), traits=(traits.STORED,))
 
 

@@ -47,39 +47,46 @@ def _from(origin: Origin, trait: str, source: str) -> Part:
 
 
 from_policy = _from(Origin.POLICY, traits.SAMPLES, "sampled()")
+"""Marks the policy's own plain samples."""
 from_data = _from(Origin.DATA, traits.STORED, "demonstration()")
+"""Marks the responses that came with the data."""
 from_other_model = _from(Origin.OTHER_MODEL, traits.OTHERS_SAMPLES, "sampled(model=REFERENCE)")
+"""Marks the responses that another model than the policy sampled."""
 
 
 @_selection
 def guided(batch: Batch) -> Marks:
-    """Those that were sampled with advice, which their prompt now lacks."""
+    """Marks the responses that were sampled with advice, which their prompt now lacks."""
     return batch.need("origin") == Origin.GUIDED.value
 
 
 @_selection
 def replayed(batch: Batch) -> Marks:
+    """Marks the responses that were sampled at an earlier step, and kept for this one."""
     return batch.need("origin") == Origin.REPLAYED.value
 
 
 @_selection
 def right(batch: Batch) -> Marks:
+    """Marks the right responses: those whose outcome is at least 1."""
     return batch.verdict.value > 0
 
 
 @_selection
 def wrong(batch: Batch) -> Marks:
+    """Marks the scored responses whose outcome is below 1."""
     return batch.verdict.valid & ~right(batch)
 
 
 @_selection
 def best(batch: Batch) -> Marks:
-    """The first of each group's responses with the highest reward."""
+    """Marks the first of each group's responses with the highest reward."""
     return _first_highest(batch.need("reward").value, batch.need("reward").valid)
 
 
 @_selection
 def worst(batch: Batch) -> Marks:
+    """Marks the first of each group's responses with the lowest reward."""
     return _first_highest(-batch.need("reward").value, batch.need("reward").valid)
 
 
@@ -94,7 +101,11 @@ def in_mixed_group(batch: Batch) -> Marks:
 def advantage_of_at_least(size: float) -> Part:
     """The responses in which some token has |A| >= `size`. It belongs among an algorithm's `filters`."""
     declare = Part.using(role="selection", separable=True, requires={traits.ADVANTAGES: "a filter selects by them."})
-    return declare(lambda batch: jnp.any(batch.mask & (jnp.abs(batch.need("advantages")) >= size), axis=-1))
+    return declare(
+        lambda batch: jnp.any(
+            batch.mask & (jnp.abs(masked.spread(batch.need("advantages"), batch.mask)) >= size), axis=-1
+        )
+    )
 
 
 @recorded

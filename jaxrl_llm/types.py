@@ -26,7 +26,7 @@ from jaxrl_llm import transcribing
 from jaxrl_llm.errors import UserError, unknown
 
 Params: TypeAlias = Any
-"""A pytree of weights."""
+"""A model's weights, as a pytree."""
 
 Metrics: TypeAlias = dict[str, Array]
 """Scalars by name."""
@@ -84,7 +84,7 @@ class Images:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Stored:
-    """The responses that came with the data."""
+    """The responses that came with the data, as arrays: demonstrations, or preference pairs and their rewards."""
 
     tokens: Int[Array, "B S T"]
     length: Int[Array, "B S"]
@@ -101,18 +101,29 @@ class Stored:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Prompts:
-    """Tokenised prompts. Their text stays on the host, where `ids` finds it."""
+    """A batch of B tokenised prompts, padded on the right to P tokens. Their text stays on the host.
+
+    Example:
+        >>> policy, params = jrl.models.load("HuggingFaceTB/SmolLM2-135M-Instruct")
+        >>> prompts = jrl.data.encode(policy.tokenizer, [{"question": "What is 2 + 3?", "answer": "5"}])
+        >>> prompts.length.shape, prompts.ids.tolist()
+        ((1,), [0])
+    """
 
     tokens: Int[Array, "B P"]
+    """The token ids."""
     length: Int[Array, "B"]
-    """0 marks a row that only pads the batch."""
+    """How many tokens each prompt has. 0 marks a row that only pads the batch."""
     ids: Int[Array, "B"]
+    """Each prompt's row in the data, by which the host finds its text."""
     extras: dict[str, Any] = field(default_factory=dict)
     """Further arrays with a leading axis B. `answer` and `is_chat` are kept here."""
     stored: Stored | None = None
+    """The responses that came with the data, if they were encoded."""
     contexts: "dict[str, Prompts]" = field(default_factory=dict)
-    """By model name: what that model is shown instead."""
+    """By a model's name: the prompts that this model is shown instead."""
     images: Images | None = None
+    """The images in the prompts, if there are any."""
 
     def shown_to(self, model: str) -> "Prompts":
         """The prompts as the named model sees them: its own context if it has one, and otherwise these."""
@@ -139,14 +150,22 @@ class Prompts:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Score:
-    """A reward for each response. Where `valid` is false the response is unscored, and `value` is only a filler."""
+    """A reward for each response. An unscored response, such as one whose verifier failed, is in no baseline or loss.
+
+    Example:
+        >>> score = jrl.Score.of([[1.0, 0.0, float("nan")]])
+        >>> score.valid.tolist()
+        [[True, True, False]]
+    """
 
     value: Float[Array, "B G"]
+    """The rewards. Where `valid` is false this is only a filler."""
     valid: Bool[Array, "B G"]
+    """Which responses were scored."""
 
     @classmethod
     def of(cls, values: ArrayLike, valid: ArrayLike = True) -> "Score":
-        """Takes rewards of any numeric type as float32; those that are not finite are unscored."""
+        """Makes a float32 `Score` from rewards of any numeric type. Those that are not finite are unscored."""
         value = jnp.asarray(values, jnp.float32)
         scored = jnp.isfinite(value) & jnp.asarray(valid)
         return cls(jnp.where(scored, value, 0.0), scored)
@@ -216,32 +235,49 @@ class _Views:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Rollout(_Views):
-    """Each prompt once, and G responses to it."""
+    """What the sampler returns: each of B prompts once, and G responses of up to T tokens to it.
+
+    In a notebook it shows itself as text.
+
+    Example:
+        >>> policy, params = jrl.models.load("HuggingFaceTB/SmolLM2-135M-Instruct")
+        >>> prompts = jrl.data.encode(policy.tokenizer, jrl.envs.arithmetic(2))
+        >>> rollout = jrl.rollout.sample(policy, params, prompts, jax.random.key(0), jrl.Sampling(4, 8))
+        >>> rollout.tokens.shape, rollout.finished.shape
+        ((2, 4, 8), (2, 4))
+    """
 
     prompts: Prompts
+    """The prompts that were answered."""
     tokens: Int[Array, "B G T"]
+    """Each response's token ids, padded on the right."""
     length: Int[Array, "B G"]
+    """How many tokens each response has."""
     logprobs: Float[Array, "B G T"]
-    """The sampler's: scaled by the temperature, and not renormalised for top-k or top-p."""
+    """The sampler's log-probabilities: scaled by the temperature, and not renormalised for top-k or top-p."""
     written: Bool[Array, "B G T"]
-    """The tokens that the policy wrote."""
+    """The tokens that the policy wrote, as against an environment's and padding."""
     turn: Int[Array, "B G T"]
+    """Each token's turn in an episode, from 0."""
     version: Int[Array, "B G T"]
     """The step whose weights wrote each token."""
     stop: Int[Array, "B G"]
-    """A `Stop` for each response."""
+    """Why each response ended, as a `Stop`."""
     origin: Int[Array, "B G"]
-    """An `Origin` for each response."""
+    """Where each response came from, as an `Origin`."""
     max_new_tokens: int = field(metadata={"static": True})
     """The sampler's limit. T is larger if stored responses are."""
     extras: dict[str, Any] = field(default_factory=dict)
+    """Further arrays with a leading axis B. `episode` and `roles` are typed views of them."""
     spelling: Spelling | None = field(default=None, metadata={"static": True}, repr=False)
-    """For `show`. A tokenizer has it."""
+    """How the token ids read as text, for `show`."""
 
     def records(
         self, rewards: Score | None = None, advantages: ArrayLike | None = None, rows: Iterable[int] | None = None
     ) -> list[dict[str, Any]]:
-        """The responses in those `rows`, token by token, as `samples.jsonl` has them. NaN advantages are left out."""
+        """The responses to the prompts in `rows`, token by token, as `samples.jsonl` has them. NaN advantages are left
+        out.
+        """
         rollout, rewards = jax.device_get((replace(self, extras={}), rewards))
         names = {"stop": np.array([x.name.lower() for x in Stop]), "origin": np.array([x.name.lower() for x in Origin])}
         facts = {name: table[getattr(rollout, name)] for name, table in names.items()}
@@ -250,7 +286,7 @@ class Rollout(_Views):
         return transcribing.records(rollout, facts, advantages, range(len(self.length)) if rows is None else rows)
 
     def show(self, rewards: Score | None = None, advantages: ArrayLike | None = None, groups: int = 8) -> Any:
-        """Its first groups for a notebook, as a report has them. `advantages` are `[B,G]` or `[B,G,T]`."""
+        """The first groups of responses as HTML, for a notebook. `advantages` are `[B,G]` or `[B,G,T]`."""
         from jaxrl_llm import _html
 
         shown = _html.groups(self.records(rewards, advantages, range(min(groups, len(self.length)))))
@@ -261,64 +297,89 @@ class Rollout(_Views):
 
     @property
     def exists(self) -> Bool[Array, "B G T"]:
+        """Which positions hold a token, the policy's or an environment's, and not padding."""
         return self.length[..., None] > jnp.arange(self.tokens.shape[-1])
 
     @property
     def valid(self) -> Bool[Array, "B G"]:
+        """Which responses were sampled. The others only fill the arrays up."""
         return self.stop != Stop.ABSENT.value
 
     @property
     def finished(self) -> Bool[Array, "B G"]:
+        """Which responses ended by themselves, and were not cut off by a limit."""
         return self.stop == Stop.FINISHED.value
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Batch(_Views):
-    """What a loss trains on. Only the first four fields are needed, so one can be built without sampling."""
+    """The responses with all that is known of them. Advantages, transforms and losses are functions of a batch.
+
+    Only the first four fields are needed, so you can build one without sampling.
+
+    Example:
+        >>> prompts = jrl.Prompts(jnp.array([[5, 6]]), length=jnp.array([2]), ids=jnp.array([0]))
+        >>> tokens = jnp.array([[[7, 8], [9, 0]]])
+        >>> batch = jrl.Batch(prompts, tokens, jnp.array([[2, 1]]), tokens > 0, reward=jrl.Score.of([[1.0, 0.0]]))
+        >>> jrl.advantages.group_centred()(batch).tolist()
+        [[0.5, -0.5]]
+    """
 
     prompts: Prompts
+    """The prompts that were answered."""
     tokens: Int[Array, "B G T"]
+    """Each response's token ids, padded on the right."""
     length: Int[Array, "B G"]
+    """How many tokens each response has."""
     mask: Bool[Array, "B G T"]
     """The tokens that carry loss."""
     reward: Score | None = None
+    """Each response's whole reward."""
     rewards: dict[str, Score] = field(default_factory=dict)
     """The named components of `reward`."""
     outcome: Score | None = None
-    """At least 1 for a right response. By default `reward`."""
+    """The part of the reward that says whether a response is right: at least 1 if so. By default `reward`."""
     token_rewards: Float[Array, "B G T"] | None = None
     """The part of `reward` that falls on single tokens. The rest falls on a response's last."""
     advantages: Float[Array, "B G T"] | None = None
+    """Each token's advantage. A batch that you build may have one for each response instead, as `[B,G]`."""
     returns: Float[Array, "B G T"] | None = None
-    """A critic's targets."""
+    """The targets for a critic's values."""
     sampler_logprobs: Float[Array, "B G T"] | None = None
+    """The log-probabilities that the tokens were sampled with."""
     old_logprobs: Float[Array, "B G T"] | None = None
-    """The trainer's, before the first update on this batch. The update fills them in if they are left out."""
+    """The policy's log-probabilities before the first update on this batch. The update fills them in."""
     ref_logprobs: Float[Array, "B G T"] | None = None
+    """The reference model's log-probabilities, if a part uses them."""
     old: dict[str, Float[Array, "B G T ..."]] = field(default_factory=dict)
-    """What the parts' `reads` asked for, from before the first update."""
+    """By name, the other readouts from before the first update that parts have asked for in `reads`."""
     origin: Int[Array, "B G"] | None = None
+    """Where each response came from, as an `Origin`."""
     finished: Bool[Array, "B G"] | None = None
+    """Which responses ended by themselves, and were not cut off."""
     segments: Int[Array, "B G T"] | None = None
     """Each token's turn, step or list item, counted from 0."""
     extras: dict[str, Any] = field(default_factory=dict)
-    """Arrays with a leading axis B."""
+    """Further arrays with a leading axis B. `episode`, `roles` and `note` read them."""
     step: Int[Array, ""] | None = None
+    """How many steps came before this one."""
     key: Array | None = None
-    """For parts that draw. Each transform and each update gets another."""
+    """A random key for parts that draw. Each transform and each update gets another."""
     scalars: Metrics = field(default_factory=dict)
     """Numbers for the whole batch, such as adaptive coefficients. They are logged."""
     max_new_tokens: int | None = field(default=None, metadata={"static": True})
+    """The sampler's limit on a response's tokens."""
 
     def need(self, name: str) -> Any:
-        """An optional field that the caller cannot do without."""
+        """The optional field `name`, or an error that names it if it is None."""
         value = getattr(self, name)
         if value is None:
             raise UserError(f"This part needs `batch.{name}`, which is None. Set it when you build the Batch.")
         return value
 
     def component(self, name: str) -> Score:
+        """One of the reward's components, by name."""
         if name not in self.rewards:
             raise unknown("reward component", name, self.rewards, "Add it to the reward, with the weight 0 if need be.")
         return self.rewards[name]
@@ -343,12 +404,12 @@ class Batch(_Views):
 
     @property
     def verdict(self) -> Score:
-        """1 for a right response, whose outcome is at least 1, and 0 for a wrong one."""
+        """Each response's correctness: 1 if its outcome is at least 1, and otherwise 0."""
         outcome = self.outcome or self.need("reward")
         return Score.of(outcome.value >= 1, outcome.valid)
 
     def only(self, responses: Bool[Array, "B G"]) -> "Batch":
-        """The batch in which all other responses are unscored and carry no loss."""
+        """A copy of the batch in which the responses that are not marked are unscored and carry no loss."""
 
         def narrow(score: Score | None) -> Any:
             return score and Score.of(score.value, score.valid & responses)
@@ -369,7 +430,7 @@ class Batch(_Views):
 
 @dataclass(frozen=True)
 class Chunk:
-    """What a readout sees: the model's outputs at a few positions, and the tokens that came next."""
+    """The argument of a readout: a model's outputs at a few positions, and the tokens that came next."""
 
     hidden: Float[Array, "R L D"]
     logits: Float[Array, "R L V"]

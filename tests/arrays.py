@@ -172,7 +172,7 @@ def runner(algorithm):
         batch = as_played(algorithm.strategy, batch_of(x), x)
         batch = with_turn_rewards(batch) if algorithm.episodes else batch
         memory = {part.name: part.init(batch.prompts) for part in algorithm.pipeline if part.init}
-        batch, memory = prepare.prepare(algorithm, batch, memory, Probe(x["old"]))
+        batch, memory = prepare.run_pipeline(algorithm, batch, memory, Probe(x["old"]))
         outputs = {name: _fitted(x["outputs"][name], batch) for name in algorithm.objective.outputs}
         (loss, metrics), grads = jax.value_and_grad(algorithm.objective, has_aux=True)(outputs, batch)
         relevant = algorithm.objective.relevant(batch)

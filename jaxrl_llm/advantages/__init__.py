@@ -1,4 +1,7 @@
-"""Rewards to advantages. These see arrays only, so they work in any JAX code."""
+"""Functions from a `Batch` of rewards to advantages. In their formulas R is a reward and A an advantage.
+
+`jaxrl_llm.functional` has the common ones as functions of plain arrays.
+"""
 
 from jaxrl_llm.advantages.adjustments import (
     hardness_weighted,

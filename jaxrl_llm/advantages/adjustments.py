@@ -13,7 +13,9 @@ from jaxrl_llm.types import Advantage, Batch
 
 @recorded
 def whitened(inner: Advantage, eps: float = 1e-8, ddof: int = 1) -> Part:
-    """(A - mean) / sqrt(variance + eps) over the batch's tokens, so a group with equal rewards may get A != 0."""
+    """The advantage `inner`, standardised over all the batch's tokens: (A - mean) / sqrt(variance + eps). A group with
+    equal rewards may then get advantages other than 0.
+    """
 
     @advantage(inner, traits=(traits.SCALE_FREE,))
     def estimate(batch: Batch) -> Array:
@@ -27,14 +29,16 @@ def whitened(inner: Advantage, eps: float = 1e-8, ddof: int = 1) -> Part:
 
 @recorded
 def without_outliers(inner: Advantage, bound: float = 3.0) -> Part:
-    """0 where |A| is over `bound`, as in StableReinforce. Those tokens still count in the normaliser."""
+    """StableReinforce's advantage: the inner one, but 0 where its size is over `bound`. Those tokens still count in the
+    normaliser.
+    """
     require(bound > 0, f"The bound on advantages must be above 0, but it is {bound}.")
     return advantage(inner)(lambda batch: jnp.where(jnp.abs(found := inner(batch)) > bound, 0.0, found))
 
 
 @recorded
 def hardness_weighted(inner: Advantage, easiest: float = 1.0, hardest: float = 1.512) -> Part:
-    """A times a weight that falls linearly with the group's accuracy, as in Confucius3-Math."""
+    """Confucius3-Math's advantage: the inner one, times a weight that falls linearly with the group's accuracy."""
 
     @advantage(inner, group_size=2)
     def estimate(batch: Batch) -> Array:
@@ -46,7 +50,8 @@ def hardness_weighted(inner: Advantage, easiest: float = 1.0, hardest: float = 1
 
 @recorded
 def with_entropy_bonus(inner: Advantage, coef: float = 0.4, limit: float = 2.0) -> Part:
-    """FunRL: A + coef * min(H, |A| / limit), where H is the mean entropy of the first segment, the reasoning.
+    """FunRL's advantage: A + coef * min(H, |A| / limit), where A is the inner advantage and H the mean entropy of the
+    response's first segment, its reasoning.
 
     The formula and its defaults come from third-party notes on the paper, and are unconfirmed.
     """
@@ -63,7 +68,9 @@ def with_entropy_bonus(inner: Advantage, coef: float = 0.4, limit: float = 2.0) 
 
 @recorded
 def with_process_kl(inner: Advantage, eta: float = 200.0) -> Part:
-    """PRL: A_t - the sum of (old - reference log-probability) / eta, from the last token of t's segment on."""
+    """PRL's advantage: the inner one, minus the sum of (old - reference log-probability) / eta from the last token of
+    the present segment on.
+    """
     require(eta > 0, f"eta must be above 0, but it is {eta}.")
 
     @advantage(inner, reads={"logprobs": readouts.logprobs}, uses_reference=True, traits=(traits.TOKEN_ADVANTAGES,))

@@ -13,7 +13,9 @@ from jaxrl_llm.types import Batch
 
 @recorded
 def by_correctness(right: float = 0.1, wrong: float = -1.0) -> Part:
-    """A constant for right responses and one for wrong ones: (1, 0) is PSR, (0, -1) NSR and (0.1, -1) W-REINFORCE."""
+    """An advantage that is one constant for right responses and another for wrong ones: (1, 0) is PSR, (0, -1) NSR and
+    (0.1, -1) W-REINFORCE.
+    """
 
     @advantage(refuses=IGNORES_SHAPING)
     def estimate(batch: Batch) -> Array:
@@ -24,7 +26,8 @@ def by_correctness(right: float = 0.1, wrong: float = -1.0) -> Part:
 
 @recorded
 def pass_at_k(k: int = 4, eps: float = 1e-6) -> Part:
-    """The standardised advantage of being in a subset of k responses with a right one, averaged over all subsets.
+    """An advantage that trains for pass@k. The standardised advantage of being in a subset of k responses with a right
+    one, averaged over all subsets.
 
     With n of G wrong and q = 1 - C(n,k) / C(G,k), a right response gets (1 - q) / s and a wrong one
     (1 - q - C(n-1,k-1) / C(G-1,k-1)) / s, where s = sqrt(q (1 - q)) + eps. With fewer than k scored, all get 0.

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Float
 
-from jaxrl_llm import masked, readouts
+from jaxrl_llm import functional, masked, readouts
 from jaxrl_llm.advantages.base import advantage
 from jaxrl_llm.calls import recorded
 from jaxrl_llm.errors import require, unknown
@@ -19,61 +19,96 @@ _STANDARDISES = (traits.SHIFT_FREE, traits.SCALE_FREE)
 
 
 def is_flat(reward: Score) -> Bool[Array, "B"]:
-    """The groups whose scored responses all have one reward, so that none is better than another."""
+    """Marks the groups whose scored responses all have the same reward, so that none is better than another."""
     return masked.is_constant(reward.value, reward.valid, axis=1)
 
 
 def centre(reward: Score) -> Float[Array, "B G"]:
     """Each reward minus its group's mean. Exactly 0 for unscored responses and in flat groups."""
-    chex.assert_rank(reward.value, 2)
-    chex.assert_equal_shape([reward.value, reward.valid])
-    return masked.centre(reward.value, reward.valid, axis=1)
+    return functional.group_centred(_or_nan(reward))
 
 
 def standardise(reward: Score, eps: float = 1e-6, ddof: int = 1) -> Float[Array, "B G"]:
-    """`centre(reward)` over the group's standard deviation plus `eps`."""
-    return masked.divide(centre(reward), jnp.sqrt(masked.variance(reward.value, reward.valid, 1, ddof)) + eps)
+    """Each reward minus its group's mean, divided by the group's standard deviation plus `eps`."""
+    return functional.group_normalised(_or_nan(reward), eps, ddof)
 
 
 @recorded
 def group_normalised(eps: float = 1e-6, ddof: int = 1) -> Part:
-    """A = (R - mean R) / (std R + eps) within each group, as in GRPO. (1, 0, 0, 0) gives (1.5, -0.5, -0.5, -0.5)."""
+    """GRPO's advantage: each response's reward R, standardised within its group.
+
+        A = (R - mean R) / (std R + eps)
+
+    Args:
+        eps: keeps the division finite.
+        ddof: the variance divides by the group's size less this. TRL and verl use 1.
+
+    Example:
+        >>> algorithm = jrl.recipes.dapo(advantage=jrl.advantages.group_normalised(ddof=0))
+        >>> rewards = jnp.array([[1.0, 0.0, 0.0, 0.0]])
+        >>> jrl.functional.group_normalised(rewards).round(2).tolist()  # The same on plain arrays.
+        [[1.5, -0.5, -0.5, -0.5]]
+
+    References:
+        Shao et al. 2024, [DeepSeekMath](https://arxiv.org/abs/2402.03300)
+    """
     return advantage(group_size=2, traits=_STANDARDISES)(lambda batch: standardise(batch.need("reward"), eps, ddof))
 
 
 @recorded
 def group_centred() -> Part:
-    """A = R - mean R within each group, as in Dr. GRPO."""
+    """Dr. GRPO's advantage: each response's reward R minus its group's mean. Easy and hard prompts are not scaled up.
+
+        A = R - mean R
+
+    Example:
+        >>> algorithm = jrl.recipes.grpo(advantage=jrl.advantages.group_centred())
+        >>> rewards = jnp.array([[1.0, 0.0, 0.0, 0.0]])
+        >>> jrl.functional.group_centred(rewards).tolist()  # The same on plain arrays.
+        [[0.75, -0.25, -0.25, -0.25]]
+
+    References:
+        Liu et al. 2025, [Understanding R1-Zero-Like Training](https://arxiv.org/abs/2503.20783)
+    """
     return advantage(group_size=2, traits=_CENTRES)(lambda batch: centre(batch.need("reward")))
 
 
 @recorded
 def leave_one_out() -> Part:
-    """A = R - the mean of the group's other rewards, as in RLOO and LOOP."""
+    """RLOO's advantage: each response's reward R minus the mean of the G - 1 others in its group. It is unbiased.
+
+        A_i = R_i - sum of R_j over j != i / (G - 1)
+
+    Example:
+        >>> algorithm = jrl.recipes.grpo(advantage=jrl.advantages.leave_one_out())
+        >>> jrl.functional.leave_one_out(jnp.array([[1.0, 0.0, 0.0]])).round(2).tolist()  # On plain arrays.
+        [[1.0, -0.5, -0.5]]
+
+    References:
+        Ahmadian et al. 2024, [Back to Basics](https://arxiv.org/abs/2402.14740)
+    """
 
     @advantage(group_size=2, traits=_CENTRES)
     def estimate(batch: Batch) -> Array:
-        count = batch.need("reward").valid.sum(axis=1, keepdims=True)
-        return centre(batch.need("reward")) * count / jnp.maximum(count - 1, 1)
+        return functional.leave_one_out(_or_nan(batch.need("reward")))
 
     return estimate
 
 
 @recorded
 def batch_scaled(eps: float = 1e-4) -> Part:
-    """A = (R - the group's mean) / (the std of the whole batch's rewards + eps), as in Lite-PPO."""
+    """Lite-PPO's advantage: (reward - the group's mean) / (the standard deviation of all the batch's rewards + eps)."""
 
     @advantage(group_size=2, traits=_STANDARDISES)
     def estimate(batch: Batch) -> Array:
-        reward = batch.need("reward")
-        return masked.divide(centre(reward), jnp.sqrt(masked.variance(reward.value, reward.valid)) + eps)
+        return functional.batch_scaled(_or_nan(batch.need("reward")), eps)
 
     return estimate
 
 
 @recorded
 def length_weighted() -> Part:
-    """A = R - sum(T R) / sum(T) over the group, where T is a response's length, as in OPO."""
+    """OPO's advantage: the reward minus the group's mean reward, in which each response is weighted by length."""
 
     @advantage(group_size=2, traits=_CENTRES)
     def estimate(batch: Batch) -> Array:
@@ -87,7 +122,9 @@ def length_weighted() -> Part:
 
 @recorded
 def greedy_baseline() -> Part:
-    """A = R - the reward of the greedy response to the same prompt, as in ReMax. 0 if that one is unscored."""
+    """ReMax's advantage: the reward minus that of the greedy response to the same prompt. It is 0 if the greedy one is
+    unscored.
+    """
 
     @advantage(requires={traits.GREEDY: "that is its baseline. Set its `responses` to `sampled(greedy=True)`."})
     def estimate(batch: Batch) -> Array:
@@ -99,7 +136,8 @@ def greedy_baseline() -> Part:
 
 @recorded
 def best_of_group(eps: float | None = 1e-6) -> Part:
-    """Pass@G for any reward: the best response gets its lead over the second, over std R + eps; all others get 0.
+    """An advantage for pass@G with any reward: a group's best response gets its lead over the second, divided by the
+    group's standard deviation + eps. All others get 0.
 
     With `eps=None` the lead is not scaled. A tie for first place gives all zeros.
     """
@@ -138,7 +176,8 @@ def component_normalised(weights: Mapping[str, float] | None = None, eps: float 
 
 @recorded
 def conditional(metric: str = "entropy", between: Coefficient = 1.0, bias: float = 1.0) -> Part:
-    """CANON: A = between * (R - the other half's mean) + (1 - between) * (R - its own half's mean).
+    """CANON's advantage: between * (reward - the mean of the other half of the group) + (1 - between) * (reward - the
+    mean of its own half).
 
     A group is halved by `metric`, which is "entropy" (a response's mean) or "length"; the low half is the smaller.
     In the first term `bias` multiplies the rewards of the low-entropy half, or of the long one.
@@ -168,7 +207,7 @@ def conditional(metric: str = "entropy", between: Coefficient = 1.0, bias: float
 
 @recorded
 def across_prompts(eps: float = 1e-6) -> Part:
-    """A = the group's mean reward, standardised over the batch's groups. COPO's global advantage."""
+    """COPO's global advantage: each response gets its group's mean reward, standardised over the batch's groups."""
 
     @advantage()
     def estimate(batch: Batch) -> Array:
@@ -177,3 +216,8 @@ def across_prompts(eps: float = 1e-6) -> Part:
         return masked.standardise(means, reward.valid.any(axis=1), eps=eps)[:, None] * reward.valid
 
     return estimate
+
+
+def _or_nan(reward: Score) -> Float[Array, "B G"]:
+    chex.assert_equal_shape([reward.value, reward.valid])
+    return jnp.where(reward.valid, reward.value, jnp.nan)

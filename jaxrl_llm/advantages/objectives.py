@@ -21,7 +21,7 @@ _GRPO = group_normalised()
 
 @recorded
 def of_component(name: str, inner: Advantage = _GRPO) -> Part:
-    """`inner`, as if the reward were this component alone."""
+    """The advantage `inner`, computed as if the reward were only its component of this name."""
     return as_advantage(inner).seeing(lambda batch: replace(batch, reward=batch.component(name), token_rewards=None))
 
 
@@ -41,7 +41,8 @@ def lagrangian(
     momentum: float = 0.1,
     equal: bool = False,
 ) -> Part:
-    """(K - sum of l_k) A + sum of l_k A_k, where A is the whole reward's advantage and A_k that of component k.
+    """An advantage for constrained rewards: (K - sum of l_k) A + sum of l_k A_k, where A is the whole reward's
+    advantage and A_k that of component k.
 
     l_k = sigmoid(z_k) holds component k at its target or above; with `equal` it is tanh(z_k), and holds it there.
     After each step z descends l_k (its mean - its target). Each l_k is logged as `multiplier/NAME`.

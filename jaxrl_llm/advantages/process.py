@@ -17,7 +17,8 @@ _VARIES = (traits.TOKEN_ADVANTAGES,)
 
 @recorded
 def with_implicit_rewards(inner: Advantage, beta: float = 0.05, coef: float = 1.0, model: Model = IMPLICIT_PRM) -> Part:
-    """PRIME: A_t + coef * the sum from t on of (G r - the sum of the group's mean r) / (G - 1).
+    """PRIME's advantage: the inner one, plus coef * the sum from token t on of (G r - the sum of the group's mean r) /
+    (G - 1), where r is a token's implicit reward.
 
     r = beta log(p / p_ref) of a token under `model`, over the batch's largest |sum of r from a token on| + 1e-6.
     """
@@ -40,7 +41,8 @@ def with_implicit_rewards(inner: Advantage, beta: float = 0.05, coef: float = 1.
 
 @recorded
 def with_progress(inner: Advantage, scores: Callable[[Batch], Array], coef: float = 4.0) -> Part:
-    """PAV: the tokens of step t get A + coef (q_t - q_(t-1)), with q from `scores`, such as `step_scores()`.
+    """PAV's advantage: the tokens of step t get the inner one plus coef (q_t - q_(t-1)), where q is a step's score from
+    `scores`, such as `step_scores()`.
 
     The prompt's own q is a baseline that the whole group shares. The group's mean q_1 stands in for it.
     """

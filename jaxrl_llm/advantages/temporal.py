@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
-from jaxrl_llm import masked, readouts
+from jaxrl_llm import functional, masked, readouts
 from jaxrl_llm.advantages.base import advantage
 from jaxrl_llm.calls import recorded
 from jaxrl_llm.errors import require
@@ -17,7 +17,7 @@ _VARIES = (traits.TOKEN_ADVANTAGES,)
 
 
 def token_rewards(batch: Batch) -> Float[Array, "B G T"]:
-    """Each token's own reward, with the rest of a response's on its last token."""
+    """The batch's rewards by token: each token's own, and the rest of a response's reward on its last token."""
     own = jnp.where(batch.mask, 0.0 if batch.token_rewards is None else batch.token_rewards, 0.0)
     rest = batch.need("reward").value - own.sum(axis=-1)
     return own + masked.per_token(rest, masked.last(batch.mask))
@@ -25,31 +25,47 @@ def token_rewards(batch: Batch) -> Float[Array, "B G T"]:
 
 @recorded
 def raw_reward() -> Part:
-    """A = R, with no baseline."""
+    """An advantage that is the reward itself, with no baseline."""
     return advantage()(lambda batch: batch.need("reward").value)
 
 
 @recorded
 def discounted_return(gamma: float = 1.0) -> Part:
-    """A_t = r_t + gamma A_(t+1), with no baseline. Whitened, it is REINFORCE++."""
+    """An advantage with no baseline: the discounted sum of the token rewards, A_t = r_t + gamma A_(t+1). Whitened, it
+    is REINFORCE++.
+    """
     require(0 <= gamma <= 1, f"gamma must be from 0 to 1, but it is {gamma}.")
-    return advantage(traits=_VARIES)(lambda batch: masked.to_go(token_rewards(batch), batch.mask, gamma) * batch.mask)
+    return advantage(traits=_VARIES)(
+        lambda batch: functional.discounted_return(token_rewards(batch), batch.mask, gamma)
+    )
 
 
 @recorded
 def gae(gamma: float = 1.0, lam: float = 0.95, critic: Model = POLICY) -> Part:
-    """A_t = r_t + gamma V_(t+1) - V_t + gamma lam A_(t+1). It also sets `batch.returns` = A + V, the critic's targets.
+    """Generalised advantage estimation, from each token's reward r and a critic's values V.
 
-    Schulman et al. 2016, "High-Dimensional Continuous Control Using Generalized Advantage Estimation". V comes from
-    the value head of `critic`: the policy's own, or `parts.CRITIC` for a separate model.
+        A_t = r_t + gamma V_(t+1) - V_t + gamma lam A_(t+1)
+
+    It also sets `batch.returns` to A + V, the critic's targets. `functional.gae` is the same on plain arrays.
+
+    Args:
+        gamma: the discount for each token.
+        lam: from 0, which trusts the critic wholly, to 1, which uses it only as a baseline.
+        critic: the model whose value head gives V: the policy itself, or `parts.CRITIC` for a separate one.
+
+    Example:
+        >>> loss = jrl.losses.policy_gradient() + 0.1 * jrl.losses.clipped_value()
+        >>> jrl.Algorithm(jrl.advantages.gae(lam=0.9), loss).needs_value_head
+        True
+
+    References:
+        Schulman et al. 2016, [Generalized Advantage Estimation](https://arxiv.org/abs/1506.02438)
     """
     require(0 <= gamma <= 1 and 0 <= lam <= 1, f"gamma and lam must be from 0 to 1, but they are {gamma} and {lam}.")
     reads = {"value": readouts.of(readouts.value, critic)}
 
     def estimate(batch: Batch) -> Array:
-        values, mask = batch.old["value"], batch.mask
-        errors = token_rewards(batch) + gamma * masked.following(values, mask) - values
-        return masked.to_go(errors, mask, gamma * lam) * mask
+        return functional.gae(token_rewards(batch), batch.old["value"], batch.mask, gamma, lam)
 
     def set_returns(batch: Batch) -> Batch:
         return replace(batch, returns=masked.per_token(estimate(batch) + batch.old["value"], batch.mask))

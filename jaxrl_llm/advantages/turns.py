@@ -72,7 +72,7 @@ def merged_turns(inner: Advantage = _GRPO, history: int = 3) -> Part:
 
 @recorded
 def turn_normalised(gamma: float = 1.0) -> Part:
-    """IGPO's: all of a group's turn rewards are standardised together, and then summed from each turn on."""
+    """IGPO's advantage: all of a group's turn rewards are standardised together, and then summed from each turn on."""
 
     @advantage(group_size=2, **_BY_TURN)
     def estimate(batch: Batch) -> Array:
@@ -86,7 +86,9 @@ def turn_normalised(gamma: float = 1.0) -> Part:
 
 @recorded
 def turn_gae(turn_gamma: float = 0.95, gamma: float = 1.0, lam: float = 1.0, critic: Model = POLICY) -> Part:
-    """RAGEN's two levels: GAE over the turns' last tokens, and then within each turn, closed by that A + V."""
+    """RAGEN's two levels of generalised advantage estimation: over the turns' last tokens, and then within each turn,
+    which ends in that advantage plus the value.
+    """
     require(0 <= turn_gamma <= 1, f"turn_gamma must be from 0 to 1, but it is {turn_gamma}.")
     declared = replace(gae(gamma, lam, critic), transforms=())
 

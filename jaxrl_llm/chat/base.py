@@ -12,10 +12,12 @@ from jaxrl_llm.errors import require
 T = TypeVar("T")
 
 Chat: TypeAlias = str | Messages
-"""Text is one message from the user."""
+"""What a chat model is asked: a list of messages, or a text that stands for one message from the user."""
 
 
 class Reply(NamedTuple):
+    """What a chat model wrote, and how many tokens that took."""
+
     text: str
     tokens: int = 0
     finished: bool = True
@@ -23,11 +25,14 @@ class Reply(NamedTuple):
 
 
 class ChatModel:
-    """A chat that fails gives None. Equal chats in one call are asked once. A subclass fills in the private methods."""
+    """A language model that a judge, tool or environment can ask. A chat that fails gives None, and equal chats in one
+    call are asked once. A subclass fills in the private methods.
+    """
 
     def replies(
         self, chats: Sequence[Chat], max_tokens: int = 256, temperature: float = 0.0, seed: int = 0
     ) -> list[Reply | None]:
+        """The model's reply to each chat, or None where it failed."""
         require(max_tokens >= 1, f"max_tokens must be at least 1, but it is {max_tokens}.")
         require(0 <= temperature < math.inf, f"The temperature must be 0 or more, but it is {temperature}.")
         return _once_each(lambda distinct: self._replies(distinct, max_tokens, temperature, seed), chats)
@@ -42,7 +47,9 @@ class ChatModel:
         return _once_each(lambda distinct: self._logprobs(distinct, tuple(choices)), chats)
 
     def check(self) -> None:
-        """Refuses a model that cannot be used, before a run starts. It is cheap from the second call on."""
+        """Raises an error if the model cannot be used. A run calls it before it starts. It is cheap from the second
+        call on.
+        """
 
     def __deepcopy__(self, memo: object) -> Self:
         """Copies of a config share its models, with their weights, caches and limits."""

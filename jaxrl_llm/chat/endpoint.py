@@ -30,7 +30,8 @@ _log = logging.getLogger(__name__)
 
 
 class Endpoint(ChatModel):
-    """`url` is the API's base, such as `http://localhost:8000/v1`, and `name` the model's there. Safe from any thread.
+    """A model behind an OpenAI-compatible API. `url` is the API's base, such as `http://localhost:8000/v1`, and `name`
+    the model's name there. Any thread may use it.
 
     A request is tried again after a time-out, a lost connection, a reply that cannot be read, or the status 408, 409,
     429 or 5xx. A redirect, a refused key and an unknown path or model stop the run. Once 16 requests in a row have
@@ -71,6 +72,7 @@ class Endpoint(ChatModel):
         return f"Endpoint({self._transport.url!r}, {self._name!r})"
 
     def check(self) -> None:
+        """Asks the endpoint for one token, and raises an error if it does not answer."""
         if not self._is_checked:
             try:
                 self._ask({"max_tokens": 1}, _reply, [{"role": "user", "content": "Hello."}])

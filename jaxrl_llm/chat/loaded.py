@@ -35,7 +35,8 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, eq=False)
 class Loaded(ChatModel):
-    """The same call always gives the same result. If the weights span hosts, all of those must make that call.
+    """A chat model from a policy and weights that are loaded already. The same call always gives the same result. If
+    the weights span hosts, all of those must make the call.
 
     A program takes one chat or `batch_size` of them, padded to a power of two. A chat that leaves no room for its reply
     in the model's context fails; it is never cut. No message can hold a control token.

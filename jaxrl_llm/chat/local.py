@@ -19,7 +19,8 @@ _in_use = weakref.WeakValueDictionary[str, Loaded]()
 
 
 class Local(ChatModel):
-    """A hub id or a folder, loaded when it is first asked. Those with equal arguments share their weights.
+    """A chat model from a hub id or a folder, loaded when it is first asked. Those with equal arguments share their
+    weights.
 
     It must fit on one device. No collective is then needed, so any thread of any host may ask it; calls take turns.
 
@@ -36,6 +37,7 @@ class Local(ChatModel):
         return f"Local{str(self._name), self._dtype, self._device, self._batch_size}"
 
     def check(self) -> None:
+        """Loads the model's config and tokenizer, and raises an error if that fails."""
         with _lock:
             self._policy  # noqa: B018
 

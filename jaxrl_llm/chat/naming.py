@@ -30,12 +30,12 @@ class _Policy(ChatModel):
 
 
 POLICY: ChatModel = _Policy()
-"""In a reward: the policy, with the weights that wrote the responses."""
+"""The policy as a chat model, for a reward that has it judge its own responses."""
 
 
 @contextlib.contextmanager
 def default_model(model: Named) -> Iterator[None]:
-    """Judges, tools and users that are made within this block, and name no model, get this one."""
+    """A context in which judges, tools and simulated users that name no model get this one."""
     token = _default.set(resolve(model) if model else _default.get())
     try:
         yield
@@ -44,6 +44,7 @@ def default_model(model: Named) -> Iterator[None]:
 
 
 def resolve(model: Named) -> ChatModel:
+    """The `ChatModel` for a hub id, a folder or a `ChatModel`. None stands for the `default_model`."""
     found = _default.get() if model is None else model
     if found is None:
         raise UserError(

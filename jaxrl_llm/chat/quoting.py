@@ -26,7 +26,7 @@ class Quotation(str):
 
 
 def quoted(tag: str, content: Chat) -> Quotation:
-    """A text, or a conversation's transcript, between tags that it cannot close."""
+    """A text or a conversation between tags that it cannot close, for putting untrusted text in a prompt."""
 
     def said(message: dict[str, Any]) -> str:
         return "".join(escaped(x.replace(MARK, "")) if isinstance(x, str) else MARK for x in pieces(message))
@@ -39,6 +39,6 @@ def quoted(tag: str, content: Chat) -> Quotation:
 
 
 def showing(text: str, quotations: Iterable[str]) -> Chat:
-    """`text`, which holds the `quotations` in this order, with any images of theirs."""
+    """A chat that says `text`, with the images of the `quotations` in it. The text must hold those in order."""
     images = [image for x in quotations if isinstance(x, Quotation) for image in x.images]
     return [{"role": "user", "content": text, "images": images}] if images else text

@@ -28,24 +28,35 @@ class ScopedHook(Part):
 
 @dataclass(frozen=True, eq=False)
 class Algorithm:
-    """Responses are gathered and scored, pass through `transforms`, get their advantages, and meet the loss.
+    """A method of training: mostly an advantage and a loss, both functions of a `Batch`.
 
+    A step gathers responses, scores them, applies the `transforms`, computes the advantages, and descends the loss.
     Parts that contradict each other are refused here, with the reason.
+
+    Example:
+        >>> algorithm = jrl.Algorithm(jrl.advantages.group_normalised(), jrl.losses.policy_gradient())
+        >>> algorithm.samples
+        True
     """
 
     advantage: Advantage | None
+    """`advantage(batch)` gives one for each response or for each token. None if the loss needs none."""
     loss: LossFunction
+    """`loss(outputs, batch)` gives a scalar and metrics. `outputs["logprobs"]` has the gradient."""
     update_epochs: int = 1
-    """Passes over each rollout."""
+    """How many passes the update makes over each batch."""
     minibatches: int = 1
     """Optimiser updates in each pass. Each takes whole groups, and normalises over its own tokens."""
     mask_truncated: bool = False
     """Whether responses that were cut off carry no loss. Their rewards still count in their group's baseline."""
     transforms: Sequence[Callable[..., Any]] = ()
+    """Functions from a batch to a batch, applied in order before the advantage."""
     filters: Sequence[Selection] = ()
-    """Applied in order, after the advantages: a response that one does not mark carries no loss."""
+    """Selections, applied after the advantage: a response that one does not mark carries no loss."""
     responses: Source = field(default_factory=sampled)
+    """Where the responses come from: by default the policy. See `jaxrl_llm.responses`."""
     refill: Refill | None = None
+    """Replaces groups that teach nothing with new ones, as `responses.dynamic_sampling()` does."""
     hooks: Sequence[Callable[..., Any]] = ()
     """Each is `hook(state, step) -> state`, after a step's updates. See `jaxrl_llm.hooks`."""
     models: Sequence[Model] = ()
@@ -139,7 +150,7 @@ class Algorithm:
 
     @functools.cached_property
     def other_models(self) -> dict[str, Model]:
-        """By name, all but the policy."""
+        """The models that the algorithm uses besides the policy, such as the reference or a critic, by name."""
         declared = self.declared
         used = [x for readout in {**declared.readouts, **declared.reads}.values() for x in readouts.models_of(readout)]
         used += [*declared.models, *[REFERENCE] * declared.uses_reference]
@@ -181,16 +192,17 @@ class Algorithm:
 
     @property
     def samples(self) -> bool:
-        """If not, it is offline: it takes its rewards from the data."""
+        """Whether the algorithm samples responses. An offline one takes both responses and rewards from the data."""
         return not {traits.SAMPLES, traits.OTHERS_SAMPLES}.isdisjoint(self.responses.traits)
 
     @property
     def reads_stored(self) -> bool:
-        """Whether its prompts must be encoded with `responses=True`."""
+        """Whether the algorithm uses the data's responses. Its prompts must then be encoded with `responses=True`."""
         return not {traits.STORED, traits.STORED_TOKENS}.isdisjoint(self.declared.traits)
 
     @property
     def needs_value_head(self) -> bool:
+        """Whether the algorithm reads the policy's values, so that the policy must be loaded with `value_head=True`."""
         return readouts.value in (*self.declared.readouts.values(), *self.declared.reads.values())
 
     @property

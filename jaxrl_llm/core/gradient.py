@@ -42,7 +42,9 @@ class Gradient(NamedTuple):
 
 @dataclass(frozen=True)
 class Learner:
-    """The trainer's side of a policy. `temperature` must be the one that the batch was sampled at."""
+    """Runs a policy on a `Batch`, a microbatch at a time, for log-probabilities and gradients. `temperature` must be
+    the one that the batch was sampled at.
+    """
 
     policy: Policy
     temperature: float = 1.0
@@ -71,7 +73,8 @@ class Learner:
         selected: Bool[Array, "B G"] | None = None,
         others: Named | None = None,
     ) -> Outputs:
-        """`readouts` (by default `"logprobs"`) as `[B,G,T]`, for the `selected` responses (by default all).
+        """Runs the models forward, and gives `readouts`, by default `"logprobs"`, as `[B,G,T]`. It skips responses that
+        are not `selected`.
 
         `others` has the whole weights of any other models that the readouts name.
         """

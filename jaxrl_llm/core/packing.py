@@ -26,7 +26,7 @@ _LEAST_FILL = 0.9
 
 @dataclass(frozen=True)
 class Microbatching:
-    """How the update is cut up. This changes speed and memory, and not the gradient."""
+    """How the update is cut into microbatches. This changes speed and memory, and never the gradient."""
 
     tokens: int | None = None
     """The length of a packed row; a microbatch is one row on each data shard. By default, about one whole group."""

@@ -54,7 +54,7 @@ def prepare(learner: Learner, algorithm: Algorithm, state: TrainState, batch: Ba
     batch = replace(jax.tree.map(jnp.asarray, batch), step=state.step, key=key)
     batch = _with_all_features(learner.policy, state.params, batch)
     models = ModelProbe(learner, state.params, other_weights(learner, state))
-    batch, memory = _transformed(algorithm, batch, state.memory, models)
+    batch, memory = run_pipeline(algorithm, batch, state.memory, models)
     return replace(state, memory=memory), batch
 
 
@@ -69,7 +69,7 @@ def _with_all_features(policy: Policy, params: Params, batch: Batch) -> Batch:
     return replace(batch, prompts=replace(batch.prompts, images=with_features(policy, params, batch.prompts.images)))
 
 
-def _transformed(algorithm: Algorithm, batch: Batch, memory: Memory, models: Probe) -> tuple[Batch, Memory]:
+def run_pipeline(algorithm: Algorithm, batch: Batch, memory: Memory, models: Probe) -> tuple[Batch, Memory]:
     """The models are read once, as late as possible, so that responses which a transform drops cost nothing."""
     given, memory, is_read = batch, dict(memory), False
     for index, transform in enumerate(algorithm.pipeline):

@@ -27,19 +27,30 @@ class ModelState(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class TrainState:
+    """Everything that changes in training, as one pytree. A checkpoint holds exactly this.
+
+    Example:
+        >>> policy, params = jrl.models.load("HuggingFaceTB/SmolLM2-135M-Instruct")
+        >>> step = jrl.make_step(policy, jrl.recipes.grpo(kl_coef=0.04), jrl.rewards.math(), optax.adamw(1e-5))
+        >>> state = step.init(params, jax.random.key(0))
+        >>> int(state.step), list(state.models)
+        (0, ['reference'])
+    """
+
     step: Int[Array, ""]
-    """How many rollouts have been trained on."""
+    """How many steps have been taken."""
     draws: Int[Array, ""]
     """How many batches of prompts have been drawn: more than `step` if batches are refilled."""
     key: UInt32[Array, "2"]
     """The data of the run's random key. It never changes: each draw folds in its own number."""
     params: Params
+    """The policy's weights."""
     opt_state: optax.OptState
-    """None if the loss does not use the policy."""
+    """The optimiser's state for the policy. It is None if the loss does not use the policy."""
     models: dict[str, ModelState] = field(default_factory=dict)
-    """The reference, a critic, a teacher: all but the policy."""
+    """By name, the weights and optimiser state of each other model: the reference, a critic, a teacher."""
     memory: dict[str, Any] = field(default_factory=dict)
-    """The states of the parts that have one."""
+    """By name, the states of the parts that have one, such as an adaptive KL coefficient."""
 
 
 def copy_of(policy: Policy, model: Model) -> Policy:

@@ -17,8 +17,9 @@ from jaxrl_llm.errors import require
 
 @recorded
 def value_bandit(by: str = "", rate: float = 0.5, temperature: float = 0.4) -> Curriculum:
-    """SEC's: categories are drawn by softmax(Q / temperature). After a step, the Q of each one that it had moves `rate`
-    of the way to its responses' mean |A|. All start at 0."""
+    """SEC's curriculum: a bandit that draws categories by softmax(Q / temperature). After a step, the Q of each
+    category in it moves `rate` of the way to its responses' mean absolute advantage. All start at 0.
+    """
     require(0 < rate <= 1, f"The bandit's rate must be above 0 and at most 1, but it is {rate}.")
 
     def observe(values: State, syllabus: Syllabus, results: Results) -> State:
@@ -32,7 +33,7 @@ def value_bandit(by: str = "", rate: float = 0.5, temperature: float = 0.4) -> C
 
 @recorded
 def confidence_bandit(by: str = "", window: int = 300, temperature: float = 0.1) -> Curriculum:
-    """DUMP's: categories are drawn by softmax((m + sqrt(2 ln(N + 1) / (n + 1))) / temperature).
+    """DUMP's curriculum: a bandit that draws categories by softmax((m + sqrt(2 ln(N + 1) / (n + 1))) / temperature).
 
     n is how many responses a category has had, m the mean |A| of the latest `window`, and N the sum of all n.
     """

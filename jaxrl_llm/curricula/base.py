@@ -17,7 +17,9 @@ State: TypeAlias = Any
 
 
 class Results(NamedTuple):
-    """The N groups that a step sampled, those that a refill discarded among them. Each has a scored response."""
+    """What a curriculum learns from: the rewards of the N groups that a step sampled, those that a refill discarded
+    among them. Each has a scored response.
+    """
 
     rows: np.ndarray
     """`[N]`: their places in the data."""
@@ -28,30 +30,34 @@ class Results(NamedTuple):
 
     @property
     def pass_rates(self) -> np.ndarray:
+        """For each group, the share of its scored responses that are right."""
         return np.mean(self.outcomes >= 1, axis=1, where=~np.isnan(self.rewards))
 
     @property
     def advantages(self) -> np.ndarray:
-        """(R - mean R) / std R in each group, with the population's std. They are 0 if all rewards are equal."""
+        """Each reward, standardised in its group with the population's standard deviation. They are 0 if a group's
+        rewards are all equal.
+        """
         rewards = self.rewards.astype(np.float64)
         spread = np.nanstd(rewards, axis=1, keepdims=True)
         return (rewards - np.nanmean(rewards, axis=1, keepdims=True)) / np.where(spread > 0, spread, np.inf)
 
 
 class Examiner(Protocol):
-    """The policy as it is now. Every host must ask it the same things."""
+    """A curriculum's access to the policy as it is now. Every host must ask it the same things."""
 
     @property
     def step(self) -> int:
-        """How many it has been trained for."""
+        """How many steps the policy has been trained for."""
 
     @property
     def draws(self) -> int:
-        """How many batches of prompts those steps have drawn."""
+        """How many batches of prompts the run has drawn so far."""
 
     def pass_rates(self, problems: Sequence[Example]) -> np.ndarray:
-        """The share of right ones among `group_size` new responses to each. NaN if none was scored, or if a new
-        problem does not fit the data's batches."""
+        """For each problem, the share of right ones among `group_size` new responses. It is NaN if none was scored, or
+        if a new problem does not fit the data's batches.
+        """
 
     def states(self, rows: Sequence[int]) -> Iterator[np.ndarray]:
         """For each row, the last hidden states of its prompt's tokens, `[length,D]`."""
@@ -59,17 +65,19 @@ class Examiner(Protocol):
 
 @dataclass(frozen=True, eq=False)
 class Curriculum:
-    """Functions that change none of their arguments, keep nothing themselves, and do the same on every host."""
+    """Chooses each step's prompts. Its functions change none of their arguments, keep nothing themselves, and do the
+    same on every host.
+    """
 
     init: Callable[[Syllabus], State]
     """It is also called on resuming, for the shapes."""
     choose: Callable[[State, Syllabus, int], Any]
     """`choose(state, syllabus, draw)` gives `syllabus.count` rows. The state may be a few steps old."""
     observe: Callable[[State, Syllabus, Results], State] = lambda state, syllabus, results: state
-    """After each step's update."""
+    """Gives the next state from a step's `Results`, after its update."""
     measure: Callable[[State, Syllabus, Examiner], State] = lambda state, syllabus, examiner: state
-    """For what needs the model: before the first step, and after each `observe`."""
+    """Gives the next state by asking the policy: before the first step, and after each `observe`."""
     metrics: Callable[[State, Syllabus], Mapping[str, float]] = lambda state, syllabus: {}
-    """They are logged under `curriculum/`."""
+    """Gives numbers to log, under `curriculum/`."""
     written: Callable[[State, Syllabus], Sequence[Example]] = lambda state, syllabus: ()
-    """Problems of its own, whose rows follow the data's. The list may only grow."""
+    """Gives the curriculum's own problems, whose rows follow the data's. The list may only grow."""

@@ -12,7 +12,8 @@ from jaxrl_llm.errors import require
 
 @recorded
 def by_pass_rate(weight: Callable[[np.ndarray], np.ndarray], floor: float = 0.02, rate: float = 0.5) -> Curriculum:
-    """Draws each row in proportion to max(`weight`(p), `floor`), or to 1 until it has been seen.
+    """A curriculum that draws each row in proportion to max(weight(its pass rate), floor), or to 1 until it has been
+    seen.
 
     p is its first group's pass rate, and moves `rate` of the way to each later one's. So it costs no samples, but
     acts only from a row's second draw. The floor gives a row that has been set aside another chance.
@@ -42,20 +43,23 @@ def by_pass_rate(weight: Callable[[np.ndarray], np.ndarray], floor: float = 0.02
 
 @recorded
 def difficulty_filter(low: float = 0.1, high: float = 0.9, floor: float = 0.02) -> Curriculum:
-    """`by_pass_rate`, with the weight 1 for pass rates from `low` to `high`."""
+    """A curriculum that favours the rows whose pass rate is from `low` to `high`. It is `by_pass_rate` with the weight
+    1 for those.
+    """
     require(0 <= low <= high <= 1, f"Pass rates need 0 <= low <= high <= 1, but they are {low} and {high}.")
     return by_pass_rate(lambda rates: (rates >= low - 1e-6) & (rates <= high + 1e-6), floor)
 
 
 @recorded
 def prioritised(floor: float = 0.02) -> Curriculum:
-    """Kimi k1.5's: `by_pass_rate`, with the weight 1 - p."""
+    """Kimi k1.5's curriculum: draws each row in proportion to 1 - its pass rate."""
     return by_pass_rate(lambda rates: 1 - rates, floor)
 
 
 @recorded
 def hard_set(pool: int = 256, keep: float = 0.5, phase: int = 32, fewest: int = 32) -> Curriculum:
-    """DRIVE's: measures a `pool` of rows, or all for 0, and trains on the share `keep` with the lowest pass rates.
+    """DRIVE's curriculum: measures a `pool` of rows, or all for 0, and trains on the share `keep` with the lowest pass
+    rates.
 
     After each `phase` of steps the set shrinks by that share again, going by the latest rates, down to `fewest`.
     """

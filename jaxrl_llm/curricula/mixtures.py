@@ -14,7 +14,9 @@ _CANDIDATES = 10_000
 
 @recorded
 def fixed_mixture(weights: Mapping[str, float] | None = None, by: str = "") -> Curriculum:
-    """Draws categories by their `weights`, by default all alike. One that is not named is never drawn."""
+    """A curriculum that draws categories by their `weights`, by default all alike. One that is not named is never
+    drawn.
+    """
 
     def shares(names: tuple[str, ...]) -> np.ndarray:
         given = dict.fromkeys(names, 1.0) if weights is None else {str(name): x for name, x in weights.items()}
@@ -29,7 +31,7 @@ def fixed_mixture(weights: Mapping[str, float] | None = None, by: str = "") -> C
 
 @recorded
 def pilot_mixture(number: int = 0, by: str = "") -> Curriculum:
-    """The mixture with this `number` among the `pilots`."""
+    """A curriculum for one of MoDoMoDo's pilot runs: the fixed mixture of categories with this `number`."""
 
     def shares(names: tuple[str, ...]) -> np.ndarray:
         count = len(known := pilots(len(names)))
@@ -41,7 +43,9 @@ def pilot_mixture(number: int = 0, by: str = "") -> Curriculum:
 
 @recorded
 def predicted_mixture(scores: Sequence[float], by: str = "", ridge: float = 1e-3) -> Curriculum:
-    """The `best_mixture`, given the held-out `scores` that runs on the `pilots` reached, in their order."""
+    """MoDoMoDo's curriculum: the mixture that is predicted to be best, from the held-out `scores` that the runs with
+    `pilot_mixture` reached, in their order.
+    """
 
     def shares(names: tuple[str, ...]) -> np.ndarray:
         count = len(known := pilots(len(names)))

@@ -13,8 +13,9 @@ _FEWEST_SPREADS = 7.5  # GSM8K's rows over the authors' spread.
 
 @recorded
 def promotion(by: str = "", threshold: float = 0.5, prompts: int = 64) -> Curriculum:
-    """SATURN's: trains on one level at a time, from the lowest. After every `prompts` groups of it, it goes on to the
-    next if their mean pass rate is at least `threshold`."""
+    """SATURN's curriculum: trains on one level at a time, from the lowest. After every `prompts` groups of a level, it
+    goes on to the next if their mean pass rate is at least `threshold`.
+    """
     require(
         0 <= threshold <= 1 and prompts >= 1, f"Give a threshold from 0 to 1 and prompts >= 1: {threshold, prompts}."
     )
@@ -43,8 +44,8 @@ def promotion(by: str = "", threshold: float = 0.5, prompts: int = 64) -> Curric
 
 @recorded
 def easy_to_hard(blocks: int = 4, pool: int = 0) -> Curriculum:
-    """ADCL's: measures each row's pass rate, and trains on them once from the highest to the lowest, in `blocks`. Just
-    before a block, its rows are measured and sorted again.
+    """ADCL's curriculum: measures each row's pass rate, and trains on the rows once, from the highest to the lowest, in
+    `blocks`. Just before a block, its rows are measured and sorted again.
 
     With a `pool`, it does that for so many rows at a time, in the data's usual order, so a large set starts at once.
     """
@@ -77,7 +78,8 @@ def easy_to_hard(blocks: int = 4, pool: int = 0) -> Curriculum:
 
 @recorded
 def by_angles(spread: float = 1000.0, weight: float = 8.0, target: float = 0.5) -> Curriculum:
-    """GAIN-RL's: sorts the rows by falling `concentration`, and draws places from a bell curve that starts at 0.
+    """GAIN-RL's curriculum: sorts the rows by falling angle concentration, and draws places from a bell curve that
+    starts at the first.
 
     Its std is `spread` rows, and at most a 7.5th of them. For each 256 prompts, its centre moves on by that times
     clip((tanh(2 (accuracy - target)) + tanh(2 mean concentration)) / 2, 0, 1).

@@ -39,6 +39,8 @@ class Categories(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Syllabus:
+    """The data that a curriculum chooses from, and how many rows it is to choose."""
+
     dataset: Dataset
     count: int
     """How many rows a draw has."""
@@ -50,25 +52,26 @@ class Syllabus:
         return len(self.dataset)
 
     def examples(self, rows: Any) -> Sequence[Example]:
-        """They are read when they are asked for."""
+        """The data's examples, each read when it is asked for."""
         return View(self.dataset.examples.__getitem__, rows)
 
     def random(self, draw: int) -> np.random.RandomState:
+        """A random generator that depends only on the seed and on the number of the draw."""
         return np.random.RandomState([self.seed or 0, draw, 1])
 
     def usual(self, draw: int) -> list[int]:
-        """The rows that a run without a curriculum draws."""
+        """The rows that a run without a curriculum would draw."""
         return self.dataset.indices(draw, self.count, self.seed)
 
     def table(self, key: Any, make: Callable[[], T]) -> T:
-        """`make()`, which must depend on the data alone, worked out once for each `key`."""
+        """The result of `make()`, which must depend on the data alone. It is worked out once for each `key`."""
         with _lock:
             if key not in self._tables:
                 self._tables[key] = make()
             return self._tables[key]
 
     def categories(self, by: str = "", optional: bool = False) -> Categories:
-        """By the values of that column, where `a.b` is an entry of the column `a`.
+        """The data's rows, grouped by their value in a column. `a.b` names an entry of the column `a`.
 
         By default they are the parts of a mixture, or else go by `category`, `difficulty`, `level` or `data_source`.
         If they are `optional`, data that has none of those is one category.

@@ -34,7 +34,8 @@ def from_weaknesses(
     max_tokens: int = 512,
     memory_bytes: int = 2**22,
 ) -> Curriculum:
-    """SwS's. A row is weak if its pass rate has never reached 1/2, and its trend over its draws is negative.
+    """SwS's curriculum, which adds new problems like the policy's weak ones. A row is weak if its pass rate has never
+    reached 1/2, and its trend over its draws is negative.
 
     After each `every` steps, `model` writes up to `count` problems on the concepts of weak rows, for each category in
     proportion to its share of those. One is kept if the model calls it sound, over half of its `votes` agree on an

@@ -36,7 +36,7 @@ class Transcript(NamedTuple):
 
 @dataclass(frozen=True)
 class Response:
-    """One that came with the data."""
+    """A response that came with the data, with any reward or scores that it has there."""
 
     content: str | Messages | Transcript
     reward: float = 1.0
@@ -48,6 +48,8 @@ class Response:
 
 @dataclass(frozen=True)
 class Example:
+    """One row of the data, as text: a prompt, its gold answer, and any other columns."""
+
     prompt: str | Messages
     answer: str | None = None
     is_question: bool = False

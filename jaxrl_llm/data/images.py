@@ -25,7 +25,7 @@ FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF")
 
 @dataclass(frozen=True)
 class Image:
-    """Make one with `Image.of`. Two are equal if they look the same."""
+    """An image in a prompt or an observation. Make one with `Image.of`. Two are equal if they look the same."""
 
     size: tuple[int, int]
     """Its width and height, upright."""
@@ -34,7 +34,8 @@ class Image:
 
     @classmethod
     def of(cls, value: Any, folder: Path | None = None) -> "Image":
-        """From a path, a file's bytes, a `data:` URL, a PIL image, a uint8 array, or a dictionary that holds one.
+        """Makes an image from a path, a file's bytes, a `data:` URL, a PIL image, a uint8 array, or a dictionary that
+        holds one.
 
         A relative path starts at `folder`, or if it is not there at the working directory.
         """
@@ -54,17 +55,18 @@ class Image:
         return cls(seen.size, digest, _png(seen) if isinstance(source, PIL.Image.Image) else source)
 
     def open(self) -> "PIL.Image.Image":
-        """In RGB, as a person sees it: upright, and with white behind what is transparent."""
+        """The PIL image in RGB, as a person sees it: upright, and with white behind what is transparent."""
         seen = _decoded(self.source)
         require(seen.size == self.size, f"The image {self.name} has changed since it was read. Put it back.")
         return seen
 
     @property
     def name(self) -> str:
+        """The image's path, or else its size and the start of its digest. Logs show this in its place."""
         return str(self.source) if isinstance(self.source, Path) else "{}x{} {:.8}".format(*self.size, self.digest)
 
     def url(self, longest: int | None = None) -> str:
-        """A `data:` URL, scaled down if a side is over `longest`."""
+        """The image as a `data:` URL, scaled down if a side is over `longest`."""
         seen = self.open()
         if longest:
             seen.thumbnail((longest, longest))

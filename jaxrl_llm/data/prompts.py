@@ -92,7 +92,7 @@ class Dataset:
         return len(self.examples)
 
     def indices(self, draw: int, size: int, seed: int | None = None, bundle: int = 1) -> list[int]:
-        """The examples of the batch numbered `draw`: each epoch shuffled by `seed`, or in order for None.
+        """The rows of the batch numbered `draw`. Each epoch is shuffled by `seed`, or taken in order for None.
 
         A mixture's parts are drawn by their weights, each in epochs of its own.
 
@@ -203,7 +203,19 @@ def encode(
     formatting: Formatting | None = None,
     responses: bool = False,
 ) -> Prompts:
-    """All of `examples` as one batch. See `Dataset`."""
+    """Tokenises some examples as one batch of `Prompts`. For many batches of one shape, use a `Dataset`.
+
+    Args:
+        tokenizer: the policy's.
+        examples: `Example`s, or dictionaries that are laid out like the rows of a data file.
+        formatting: a system prompt, limits on length and other options.
+        responses: whether to encode the responses in the rows too, as SFT and DPO need.
+
+    Example:
+        >>> policy, params = jrl.models.load("HuggingFaceTB/SmolLM2-135M-Instruct")
+        >>> jrl.data.encode(policy.tokenizer, jrl.envs.arithmetic(4)).length.shape
+        (4,)
+    """
     dataset = Dataset(tokenizer, examples, formatting, responses)
     return jax.tree.map(jax.numpy.asarray, dataset.batch(range(len(dataset))))
 

@@ -23,14 +23,21 @@ _WEIGHT = re.compile(r"(.+)@(-?[\d.]+(?:e-?\d+)?)")
 def read_examples(
     sources: str | Path | Sequence[str], columns: Mapping[str, str] | str = "", video_frames: int = VIDEO_FRAMES
 ) -> Sequence[Example]:
-    """The examples of files, globs, `tfds:NAME` or `hf:NAME`, separated by commas. A bad row is reported with its line.
+    """Reads a data set as `Example`s. A bad row is reported with its line.
 
     With a weight on each, as in "a.jsonl@3,b.csv@1", they are a mixture. With several, a row's `data_source` is by
     default the name of its source.
 
     Args:
+        sources: files, globs, `tfds:NAME` or `hf:NAME`, in a list or separated by commas.
         columns: where to find our columns, as "question=instruction,answer=meta.gold".
         video_frames: how many frames of a video its prompt shows.
+
+    Example:
+        >>> with open("train.jsonl", "w") as file:
+        ...     print('{"question": "What is 2 + 3?", "answer": "5"}', file=file)
+        >>> jrl.data.read_examples("train.jsonl")[0].answer
+        '5'
     """
     weighted = [_weighted(source) for source in _split(sources)]
     require(len({weight is None for _, weight in weighted}) < 2, f"Give all of '{sources}' a weight, or none.")

@@ -19,6 +19,8 @@ from jaxrl_llm.types import Spelling
 
 @dataclass(frozen=True, eq=False)
 class Tokenizer:
+    """A model's tokenizer, with its chat template and stop tokens. A policy has one as `policy.tokenizer`."""
+
     vocabulary: Vocabulary
     chat_template: ChatTemplate | None
     bos_id: int | None
@@ -59,6 +61,7 @@ class Tokenizer:
 
     @property
     def vocab_size(self) -> int:
+        """How many token ids the model can read and write."""
         return self.limit or self.vocabulary.size
 
     def within(self, embeddings: int) -> "Tokenizer":
@@ -135,7 +138,7 @@ class Tokenizer:
             raise UserError(f"The text has the special token {max(ids)}, which this model cannot read. Remove it.")
 
     def decode(self, ids: Iterable[SupportsInt]) -> str:
-        """The text, without special tokens."""
+        """The text of token ids, without special tokens."""
         return self.vocabulary.decode([int(i) for i in ids])
 
 

@@ -18,7 +18,7 @@ _CONTAINERS = "mov,mp4,matroska,webm,avi,mpeg,mpegts,ogg,flv"  # Playlists, whic
 
 @dataclass(frozen=True)
 class Video:
-    """Make one with `Video.of`."""
+    """A video in a prompt, which a model sees as some of its frames. Make one with `Video.of`."""
 
     length: int
     """In frames."""
@@ -27,7 +27,7 @@ class Video:
 
     @classmethod
     def of(cls, value: Any, folder: Path | None = None) -> "Video":
-        """From a list of images, an animated GIF, PNG or WebP, or with the package `av` a video file."""
+        """Makes a video from a list of images, an animated GIF, PNG or WebP, or with the package `av` a video file."""
         value = value["video"] if isinstance(value, Mapping) and value.get("video") is not None else value
         if isinstance(value, Video):
             return value
@@ -44,7 +44,7 @@ class Video:
         return found
 
     def spread(self, count: int, first: int = 0, last: int | None = None) -> dict[int, Image]:
-        """By number, at most `count` evenly spaced frames from `first` to `last`."""
+        """At most `count` evenly spaced frames from `first` to `last`, by their number."""
         last = self.length - 1 if last is None else last
         numbers: Sequence[int] = sorted(set(np.linspace(first, last, count).round().astype(int).tolist()))
         if isinstance(self.source, tuple):

@@ -19,7 +19,9 @@ _OPERATIONS: dict[type, Any] = {
 
 
 def countdown(count: int, seed: int = 0, held_out: bool = False, difficulty: int = 1) -> list[Example]:
-    """With `difficulty` + 2 numbers from 1 to 50, and a whole target from 1 to 999 that they can reach."""
+    """A generated task: combine `difficulty` + 2 numbers from 1 to 50 to reach a whole target from 1 to 999. There is
+    always a way.
+    """
     check_difficulty("countdown", difficulty, 6)
 
     def draw(rng: random.Random) -> dict[str, Any]:

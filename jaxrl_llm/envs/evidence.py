@@ -18,7 +18,8 @@ from jaxrl_llm.verifiers.text import qa
 
 
 class StepSearch(Tools):
-    """A search earns `weight` times (gain - the share of its passages that were seen before).
+    """StepSearch's environment: a search earns `weight` times (its information gain - the share of its passages that
+    were seen before).
 
     The gain is the mean, over the row's `gold_passages`, of the rise in each one's best TF-IDF cosine with anything
     found. The measure `keys` is the mean, over its `sub_queries`, of each one's best word F1 with a query.

@@ -11,7 +11,7 @@ _THINGS = ("door", "safe", "box", "gate", "locker", "chest", "van", "drawer", "c
 
 
 def lookup(count: int, seed: int = 0, held_out: bool = False, difficulty: int = 1) -> list[Example]:
-    """Asks for one code among a row's own 10 x `difficulty` `documents`."""
+    """A generated task: find one code among a row's own 10 x `difficulty` `documents`."""
     check_difficulty("lookup", difficulty, 10)
     rng, rows = random.Random(seed), []
     places = [" ".join(pair) for pair in itertools.product(_COLOURS, _THINGS)]

@@ -23,7 +23,9 @@ _PUSHED = {"_": "X", "O": "V"}
 
 
 class Grid(Environment):
-    """Plays a row's `grid`. Solving it earns 1, and a turn without a move -0.1. The ice is not slippery."""
+    """An environment for Sokoban and FrozenLake, which plays a row's `grid`. Solving it earns 1, and a turn without a
+    move -0.1. The ice is not slippery.
+    """
 
     stops = ("</answer>",)
     measures = ("success", "malformed")
@@ -43,7 +45,9 @@ class Grid(Environment):
 
 
 def frozen_lake(count: int, seed: int = 0, held_out: bool = False, difficulty: int = 1) -> list[Example]:
-    """Lakes of `difficulty` + 3 squares a side, a fifth of them holes, that take 2 to `difficulty` + 3 moves."""
+    """A generated task: cross a lake of `difficulty` + 3 squares a side, a fifth of them holes. It takes 2 to
+    `difficulty` + 3 moves.
+    """
     check_difficulty("frozen_lake", difficulty, 8)
     size = difficulty + 3
     return _levels(
@@ -52,7 +56,9 @@ def frozen_lake(count: int, seed: int = 0, held_out: bool = False, difficulty: i
 
 
 def sokoban(count: int, seed: int = 0, held_out: bool = False, difficulty: int = 1) -> list[Example]:
-    """Rooms of 4 x 4 squares with a box, or from `difficulty` 4 with two, that take 2 to `difficulty` + 3 moves."""
+    """A generated task: Sokoban in rooms of 4 x 4 squares with a box, or from `difficulty` 4 with two. It takes 2 to
+    `difficulty` + 3 moves.
+    """
     check_difficulty("sokoban", difficulty, 8)
     pieces = "P##" + "XO" * (1 + (difficulty > 3))
     return _levels(_SOKOBAN, lambda rng: _scattered(rng, 4, pieces), difficulty + 3, count, seed, held_out)

@@ -20,7 +20,7 @@ _FORMS: dict[str, Any] = {
 
 
 def knights_and_knaves(count: int, seed: int = 0, held_out: bool = False, difficulty: int = 1) -> list[Example]:
-    """`difficulty` + 1 people each say one thing, and exactly one assignment of roles fits."""
+    """A generated task: `difficulty` + 1 people each say one thing, and exactly one assignment of roles fits."""
     check_difficulty("knights_and_knaves", difficulty, len(_NAMES) - 1)
     people = range(difficulty + 1)
 

@@ -17,7 +17,9 @@ _RULES = (
 
 
 class MemoryBank(Environment):
-    """Shows a row's `documents` in up to `parts` turns, each time with the memories so far. See `entries`."""
+    """Memory-R1's environment: shows a row's `documents` in up to `parts` turns, each time with the memories that the
+    policy has stored so far.
+    """
 
     def __init__(self, parts: int = 5) -> None:
         require(parts >= 1, f"The documents need at least 1 part, not {parts}.")

@@ -12,7 +12,7 @@ _THINK = "Think within <think>, then within <answer>"
 
 
 def ranking(count: int, seed: int = 0, held_out: bool = False, difficulty: int = 1) -> list[Example]:
-    """An order of 3 + `difficulty` passages, for `reason_rank`."""
+    """A generated task: order 3 + `difficulty` passages for a query. The reward `reason_rank` reads the answer."""
 
     def row(query: str, graded: dict[str, int]) -> dict[str, Any]:
         order = sorted(range(1, len(graded) + 1), key=lambda number: -list(graded.values())[number - 1])
@@ -23,13 +23,15 @@ def ranking(count: int, seed: int = 0, held_out: bool = False, difficulty: int =
 
 
 def passage_scores(count: int, seed: int = 0, held_out: bool = False, difficulty: int = 1) -> list[Example]:
-    """A score for each of them, for `group_rank`."""
+    """A generated task: score each of several passages for a query. The reward `group_rank` reads the answer."""
     request, cases = f"{_THINK} score each from 0 to 10, as a JSON list.", _cases(count, seed, held_out, difficulty)
     return to_examples(_row(query, graded, request, json.dumps([*graded.values()])) for query, graded in cases)
 
 
 def relevance(count: int, seed: int = 0, held_out: bool = False, difficulty: int = 1) -> list[Example]:
-    """A score for one of them a row, for `erank`. Set `data.bundle` to 3 + `difficulty`."""
+    """A generated task: score one passage a row for a query. The reward `erank` reads the answers. Set `data.bundle` to
+    3 + `difficulty`.
+    """
     rows = [
         _row(query, {text: grade}, f"{_THINK} score it from 0 to 10.", str(grade))
         | {"query_id": number, "relevant": grade == 10, "reference_score": grade}

@@ -26,7 +26,9 @@ Shape = tuple[str, str, list[int]]
 
 
 def count_shapes(count: int, seed: int = 0, held_out: bool = False, difficulty: int = 1) -> list[Example]:
-    """How many of one shape there are: from 1 to 5 + `difficulty`, among `difficulty` - 1 others."""
+    """A generated task: count the shapes of one kind in a picture. There are from 1 to 5 + `difficulty`, among
+    `difficulty` - 1 others.
+    """
     check_difficulty("count_shapes", difficulty, 5)
 
     def draw(rng: random.Random) -> Row:
@@ -38,7 +40,9 @@ def count_shapes(count: int, seed: int = 0, held_out: bool = False, difficulty: 
 
 
 def locate_box(count: int, seed: int = 0, held_out: bool = False, difficulty: int = 1) -> list[Example]:
-    """The boxes of all shapes of one kind, of which there are up to `difficulty`, among as many others."""
+    """A generated task: give the boxes of all shapes of one kind in a picture. There are up to `difficulty`, among as
+    many others.
+    """
     check_difficulty("locate_box", difficulty, 6)
 
     def draw(rng: random.Random) -> Row:
@@ -53,7 +57,9 @@ def locate_box(count: int, seed: int = 0, held_out: bool = False, difficulty: in
 
 
 def read_chart(count: int, seed: int = 0, held_out: bool = False, difficulty: int = 1) -> list[Example]:
-    """The height of one of 3 + `difficulty` bars; from level 2 on, half of the time the difference of two."""
+    """A generated task: read the height of one of a chart's 3 + `difficulty` bars. From level 2 on, half of the
+    questions ask for the difference of two.
+    """
     check_difficulty("read_chart", difficulty, 5)
 
     def draw(rng: random.Random) -> Row:
@@ -78,7 +84,7 @@ def read_chart(count: int, seed: int = 0, held_out: bool = False, difficulty: in
 
 
 def boxes_and_charts(count: int, seed: int = 0, held_out: bool = False, difficulty: int = 1) -> list[Example]:
-    """`locate_box` and `read_chart` in turn, with the `data_source` "boxes" or "charts"."""
+    """A generated task: `locate_box` and `read_chart` in turn, with the `data_source` "boxes" or "charts"."""
     tasks: dict[str, Callable[..., list[Example]]] = {"boxes": locate_box, "charts": read_chart}
     made = [
         [
@@ -91,7 +97,7 @@ def boxes_and_charts(count: int, seed: int = 0, held_out: bool = False, difficul
 
 
 def click_button(count: int, seed: int = 0, held_out: bool = False, difficulty: int = 1) -> list[Example]:
-    """A screen with 2 + `difficulty` buttons. The gold is the box of the one to click."""
+    """A generated task: click one of 2 + `difficulty` buttons on a screen. The gold answer is that button's box."""
     check_difficulty("click_button", difficulty, 10)
 
     def draw(rng: random.Random) -> Row:
@@ -119,7 +125,9 @@ def click_button(count: int, seed: int = 0, held_out: bool = False, difficulty: 
 
 
 def fine_print(count: int, seed: int = 0, held_out: bool = False, difficulty: int = 1) -> list[Example]:
-    """A number in small print within a ring, on a sheet of 1 + `difficulty` times `SIDE`. `actions` zoom in on it."""
+    """A generated task: read a number in small print within a ring, on a sheet of 1 + `difficulty` times the usual
+    side. The rows' `actions` zoom in on it.
+    """
     check_difficulty("fine_print", difficulty, 10)
     side = SIDE * (1 + difficulty)
 
@@ -138,7 +146,9 @@ def fine_print(count: int, seed: int = 0, held_out: bool = False, difficulty: in
 
 
 def flashed_number(count: int, seed: int = 0, held_out: bool = False, difficulty: int = 1) -> list[Example]:
-    """A video of 8 + 8 `difficulty` frames, one of which has a number. Those near it are red. `actions` look there."""
+    """A generated task: find the number in one of a video's 8 + 8 `difficulty` frames. The frames near it are red. The
+    rows' `actions` look there.
+    """
     import PIL.Image
     import PIL.ImageDraw
 

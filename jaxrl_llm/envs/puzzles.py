@@ -24,7 +24,9 @@ Row = dict[str, Any]
 def rotation(
     count: int, seed: int = 0, held_out: bool = False, difficulty: int = 1, *, images: str = ""
 ) -> list[Example]:
-    """By how many quarter turns a picture was rotated: a drawn landscape, or one of the files that `images` matches."""
+    """A generated task: say by how many quarter turns a picture was rotated. It is a drawn landscape, or one of the
+    files that `images` matches.
+    """
     check_difficulty("rotation", difficulty, 1)
     choose, original = _pictures(images, held_out)
 
@@ -41,7 +43,7 @@ def rotation(
 def jigsaw(
     count: int, seed: int = 0, held_out: bool = False, difficulty: int = 1, *, images: str = ""
 ) -> list[Example]:
-    """Where each tile of such a picture belongs. The levels have 2, 4, 6, 8 and 9 tiles."""
+    """A generated task: say where each tile of a shuffled picture belongs. The levels have 2, 4, 6, 8 and 9 tiles."""
     import PIL.Image
 
     check_difficulty("jigsaw", difficulty, len(_GRIDS))

@@ -21,7 +21,8 @@ _HOW = (
 
 
 class Router(Environment):
-    """`<search>name: question</search>` asks that model of the `pool`, and costs its price for each token it writes.
+    """Router-R1's environment: `<search>name: question</search>` asks that model of the `pool`, and costs its price for
+    each token it writes.
 
     A turn is `malformed` unless it is filled `<think>` blocks, of which the first turn needs one, and then one call of
     a known model or the answer. If a model fails, the episode is unscored.

@@ -10,7 +10,8 @@ from jaxrl_llm.envs.base import check_difficulty, generate, stated
 
 
 def sat(count: int, seed: int = 0, held_out: bool = False, difficulty: int = 1) -> list[Example]:
-    """Satisfiable 3-SAT with `difficulty` + 3 variables and four times as many clauses. The levels are our own.
+    """A generated task: satisfiable 3-SAT with `difficulty` + 3 variables and four times as many clauses. The levels
+    are our own.
 
     Neither all true nor all false is a solution, so no fixed answer of that kind pays.
     """

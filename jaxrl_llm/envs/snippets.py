@@ -25,7 +25,9 @@ _STEPS: dict[str, Callable[[list[int], int], list[int]]] = {
 
 
 def programs(count: int, seed: int = 0, held_out: bool = False, difficulty: int = 1) -> list[Example]:
-    """What a function of `difficulty` + 1 steps makes of a list of digits. Rows also have its `program` and `input`."""
+    """A generated task: say what a function of `difficulty` + 1 steps makes of a list of digits. Rows also have its
+    `program` and `input`.
+    """
     check_difficulty("programs", difficulty, 10)
     rng, rows = random.Random(seed), list[dict[str, Any]]()
     while len(rows) < count:

@@ -16,7 +16,9 @@ _SUMMARIES = {"MAX": "highest", "MIN": "lowest", "SUM": "total"}
 
 
 def shop(count: int, seed: int = 0, held_out: bool = False, difficulty: int = 1) -> list[Example]:
-    """Each asks for a sum or an extreme under `difficulty` conditions. The `database` is made in the user's cache."""
+    """A generated task: write SQL for a sum or an extreme under `difficulty` conditions. The `database` is made in the
+    user's cache.
+    """
     check_difficulty("shop", difficulty, 2)
     rng, rows = random.Random(seed), list[dict[str, str]]()
     while len(rows) < count:

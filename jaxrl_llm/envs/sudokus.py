@@ -12,7 +12,9 @@ _LEVELS = [(2, 4), (2, 8), (2, 11), (3, 10), (3, 20), (3, 30), (3, 40), (3, 50)]
 
 
 def sudoku(count: int, seed: int = 0, held_out: bool = False, difficulty: int = 1) -> list[Example]:
-    """4 x 4 with 4, 8 or 11 blanks for `difficulty` 1 to 3; then 9 x 9 with 10 to 50. Solutions need not be unique."""
+    """A generated task: sudoku of 4 x 4 with 4, 8 or 11 blanks for `difficulty` 1 to 3, and then 9 x 9 with 10 to 50.
+    Solutions need not be unique.
+    """
     check_difficulty("sudoku", difficulty, len(_LEVELS))
     box, blanks = _LEVELS[difficulty - 1]
     size = box * box

@@ -11,7 +11,8 @@ from jaxrl_llm.envs.base import check_difficulty, is_held_out
 
 
 def arithmetic(count: int, seed: int = 0, held_out: bool = False, difficulty: int = 1) -> list[Example]:
-    """`count` questions like "What is 34 + 16?", the four operations in turn, with whole answers from 0 up.
+    """A generated task: `count` questions like "What is 34 + 16?", the four operations in turn, with whole answers from
+    0 up.
 
     Sums are of numbers up to 50 times the `difficulty`, and products up to 15 times.
 
@@ -41,7 +42,9 @@ def arithmetic(count: int, seed: int = 0, held_out: bool = False, difficulty: in
 
 
 def arithmetic_choices(count: int, seed: int = 0, held_out: bool = False, difficulty: int = 1) -> list[Example]:
-    """The same questions with four options. The right one's rank among them, and its letter, are uniform."""
+    """A generated task: the questions of `arithmetic`, with four options. The right one's rank among them, and its
+    letter, are uniform.
+    """
     rng, rows = random.Random(seed), []
     for example in arithmetic(count, seed, held_out, difficulty):
         right = int(example.columns["answer"])

@@ -28,6 +28,8 @@ from jaxrl_llm.errors import require, unknown
 
 
 class Task(NamedTuple):
+    """A built-in task: a function that generates its examples, and the reward for them."""
+
     examples: Callable[..., list[Example]]
     """`examples(count, seed=0, held_out=False)`."""
     reward: rewards.Reward
@@ -76,7 +78,7 @@ _TASKS: dict[str, tuple[Callable[..., list[Example]], Callable[[], rewards.Rewar
 
 
 def task(name: str, difficulty: int = 1, **settings: Any) -> Task:
-    """One of ours at a `difficulty`, or `reasoning_gym:NAME` with that package's `settings`.
+    """A built-in task by name, at a `difficulty`; or `reasoning_gym:NAME`, with that package's `settings`.
 
     Ours have the setting `easiest`. Their rows then take each level from that to `difficulty` in turn, and have it
     in the column `difficulty`. The puzzles also have `images`.

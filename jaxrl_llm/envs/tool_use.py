@@ -26,7 +26,8 @@ _CORRECTION = "That was neither a call nor an answer. Use a tool's tags, or <ans
 
 
 class Tools(Environment):
-    """A tool is a function, plain or async, whose name, docstring and annotations the policy is shown.
+    """An environment in which the policy calls tools. A tool is a function, plain or async, whose name, docstring and
+    annotations the policy is shown.
 
     An argument named `example` gets the row, and `memory` a dictionary that lasts for the episode. A malformed call or
     an exception becomes the observation; a `UserError` stops the run. A tool's attribute `check`, if it has
@@ -82,7 +83,9 @@ class Tools(Environment):
         return Feedback(f"\n<{self._result}>{inside}</{self._result}>\n", measures=measures, images=images)
 
     def resume(self, messages: Sequence[dict[str, str]]) -> None:
-        """Only `memory` lasts from call to call, so without it no tool is run again."""
+        """Brings an episode's state to where some turns left it. Only `memory` lasts from call to call, so without it
+        no tool is run again.
+        """
         if any("memory" in inspect.signature(tool).parameters for tool in self._tools.values()):
             super().resume(messages)
 

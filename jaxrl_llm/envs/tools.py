@@ -44,7 +44,7 @@ _NARROWEST_CROP = 50
 
 @recorded
 def python(sandbox: Sandbox = _SANDBOX) -> Callable[[str], str]:
-    """Each call gets a new sandbox, so nothing is kept between them."""
+    """A tool that runs Python. Each call gets a new sandbox, so nothing is kept between calls."""
 
     def python(code: str) -> str:
         """Runs a Python program, and gives what it prints."""
@@ -61,7 +61,7 @@ def python(sandbox: Sandbox = _SANDBOX) -> Callable[[str], str]:
 
 @recorded
 def calculator() -> Callable[[str], str]:
-    """Exact where it can be. The expression is parsed, never run."""
+    """A tool that works out arithmetic, exactly where it can. The expression is parsed, never run."""
 
     def value(node: ast.expr) -> Fraction:
         match node:
@@ -91,7 +91,8 @@ def calculator() -> Callable[[str], str]:
 
 @recorded
 def search(corpus: str = "", url: str = "", count: int = 3, numbered: bool = False) -> Callable[..., str]:
-    """BM25 over the rows of `corpus`, which have a `text` or `contents`, or else over each row's own `documents`.
+    """A tool that searches by BM25: in the rows of `corpus`, which have a `text` or `contents`, or else in each row's
+    own `documents`.
 
     With a `url` it asks a retrieval server in Search-R1's protocol instead. With `numbered`, each of a row's own
     documents starts with its place among them, as `[1]`, and the policy is asked to cite that.
@@ -117,7 +118,9 @@ def search(corpus: str = "", url: str = "", count: int = 3, numbered: bool = Fal
 def ask_model(
     model: Named = None, name: str = "ask", description: str = "Asks another language model.", max_tokens: int = 256
 ) -> Callable[[str], str]:
-    """Another model, which sees only the question and answers greedily. The policy sees `name` and `description`."""
+    """A tool that asks another model, which sees only the question and answers greedily. The policy sees `name` and
+    `description`.
+    """
     require(name.isidentifier(), f"A tool's name must be one word, but it is '{name}'.")
     helper = chat.resolve(model)
 
@@ -133,7 +136,7 @@ def ask_model(
 
 @recorded
 def sqlite(path: str = "", timeout_s: float = 10.0, rows: int = 20) -> Callable[..., str]:
-    """Read-only, on the file `path`, or the one that a row's `database` names in that folder."""
+    """A tool that runs read-only SQL on the file `path`, or on the one that a row's `database` names in that folder."""
 
     def sql(query: str, example: Example) -> str:
         """Runs one SQLite query. The tables are listed in sqlite_master."""
@@ -147,7 +150,7 @@ def sqlite(path: str = "", timeout_s: float = 10.0, rows: int = 20) -> Callable[
 
 
 def notes() -> list[Callable[..., str]]:
-    """A key-value memory that lasts for an episode."""
+    """A tool that is a key-value memory, which lasts for an episode."""
 
     def remember(entry: str, memory: dict[str, str]) -> str:
         """Keeps "key: value". With no value, forgets the key."""
@@ -164,7 +167,8 @@ def notes() -> list[Callable[..., str]]:
 
 @recorded
 def zoom(size: int = 0) -> Callable[..., Image]:
-    """Crops the prompt's first image at its full resolution, and scales the crop's longer side to `size`, if given.
+    """A tool that crops the prompt's first image at its full resolution, and scales the crop's longer side to `size`,
+    if given.
 
     Coordinates are thousandths of the image's sides, so they do not depend on how the model's view of it was scaled.
     """
@@ -187,7 +191,7 @@ def zoom(size: int = 0) -> Callable[..., Image]:
 
 @recorded
 def frames(count: int = 8) -> Callable[..., list[str | Image]]:
-    """`count` evenly spaced frames from a stretch of the row's `video`."""
+    """A tool that shows `count` evenly spaced frames from a stretch of the row's `video`."""
     require(count >= 1, f"The count of frames must be at least 1, but it is {count}.")
 
     def frames(span: str, example: Example) -> list[str | Image]:

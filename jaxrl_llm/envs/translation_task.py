@@ -14,7 +14,9 @@ _WORDS = (
 
 
 def translation(count: int, seed: int = 0, held_out: bool = False, difficulty: int = 1) -> list[Example]:
-    """`difficulty` sentences like "We have two red cars.", in the form that the reward `translation` reads."""
+    """A generated task: translate `difficulty` sentences like "We have two red cars.", in the form that the reward
+    `translation` reads.
+    """
     check_difficulty("translation", difficulty, 5)
     rng, rows = random.Random(seed), list[dict[str, str]]()
     while len(rows) < count:

@@ -17,7 +17,8 @@ _REQUEST = f"Write only the user's next message. If the user has what they came 
 
 
 class SimulatedUser(Environment):
-    """The row's prompt opens the conversation, and `model` writes the user's later messages until it ends it.
+    """An environment in which `model` plays the user. The row's prompt opens the conversation, and the model writes the
+    later messages until it ends it.
 
     The user alone knows `persona` and the row's `column`, and sees neither the system message nor the policy's
     reasoning. If the model fails or says nothing, the episode is unscored.

@@ -17,7 +17,9 @@ from jaxrl_llm.verifiers.answers import answer_part
 
 
 class TryAgain(Environment):
-    """UFO: a wrong answer gets only `feedback`, and a right one on turn t earns decay^(t - 1) and ends the episode."""
+    """UFO's environment: a wrong answer gets only `feedback`, and a right one on turn t earns decay^(t - 1) and ends
+    the episode.
+    """
 
     measures = ("success",)
 
@@ -41,7 +43,7 @@ class TryAgain(Environment):
 
 
 class Gymnasium(Environment):
-    """For environments whose observations and actions are text. `make()` gives a new one.
+    """Wraps a Gymnasium environment whose observations and actions are text. `make()` gives a new one.
 
     It is reset with the row's `seed`, or else one from its prompt, which the first observation then follows. The action
     is the turn's `<answer>` block, or all that follows its reasoning. `info["success"]` is logged.

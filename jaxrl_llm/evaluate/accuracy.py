@@ -29,6 +29,8 @@ _PIXEL_BYTES = 2**28
 
 @dataclass(frozen=True)
 class Answer:
+    """One response to an evaluation prompt, as text, with its reward."""
+
     example: Example
     completion: str
     length: int
@@ -43,17 +45,21 @@ class Answer:
 
 @dataclass(frozen=True)
 class Evaluation:
+    """A policy's scored answers to all the prompts of a data set."""
+
     answers: list[Answer]
     """Those to one prompt follow each other."""
     samples: int = dataclasses.field(default=1, kw_only=True)
 
     @functools.cached_property
     def groups(self) -> list[list[Answer]]:
-        """The answers to each prompt."""
+        """The answers, as one list for each prompt."""
         return [self.answers[first : first + self.samples] for first in range(0, len(self.answers), self.samples)]
 
     def summary(self) -> dict[str, float]:
-        """What a run logs. `accuracy` is the share of scored answers that are right. `scores` gives much more."""
+        """The figures that a run logs. `accuracy` is the share of scored answers that are right. `scores` gives many
+        more.
+        """
         scored = np.array([(x.outcome >= 1, x.reward) for x in self.answers if not math.isnan(x.outcome)])
         accuracy, reward = scored.mean(axis=0).tolist() if len(scored) else (math.nan, math.nan)
         return {
@@ -106,13 +112,15 @@ class Evaluator:
         """In prompts."""
 
     def __call__(self, params: Params, others: Mapping[str, Params] | None = None) -> Evaluation:
-        """`others` has the weights of the models that the strategy's roles or the reward use."""
+        """Answers all prompts with these weights. `others` has those of the models that the strategy's roles or the
+        reward use.
+        """
         return Evaluation([x for batch in self.batches(params, others) for x in batch], samples=self._samples)
 
     def batches(
         self, params: Params, others: Mapping[str, Params] | None = None, start: int = 0
     ) -> Iterator[list[Answer]]:
-        """The same answers, a batch at a time, from the prompt `start` on."""
+        """The answers that a call would give, a batch at a time, from the prompt numbered `start` on."""
         dataset, size = self._dataset, self.batch_size
         weights = {**(others or {}), POLICY.name: params}
         require(start % size == 0 or start == len(dataset), f"`start` must be a multiple of the batch size, {size}.")

@@ -23,7 +23,8 @@ class Estimate(NamedTuple):
 
 
 def estimate(values: ArrayLike, lowest: float = 0.0) -> Estimate:
-    """Of shares from 0 to 1, or with `lowest=-1` of paired differences. NaNs are left out.
+    """The mean of one value for each prompt, with its 95% interval. The values are shares from 0 to 1, or with
+    `lowest=-1` paired differences. NaNs are left out.
 
     The interval is the normal one after adding two prompts at each end of the range, or one for differences. For zeros
     and ones that is Agresti and Coull's, and for their differences Bonett and Price's. So it never has no width.
@@ -63,7 +64,9 @@ def best_of_n(right: Sequence[bool], rewards: Sequence[float], n: int) -> float:
 
 
 def majority(right: Sequence[bool], answers: Sequence[Hashable]) -> float:
-    """The chance that the most frequent answer is right. Ties are drawn, and an empty answer has no vote."""
+    """The chance that the most frequent answer among these samples is right. Ties are drawn, and an empty answer has no
+    vote.
+    """
     votes = collections.Counter(filter(None, answers))
     winners = [
         mark for mark, answer in zip(right, answers, strict=True) if answer and votes[answer] == max(votes.values())

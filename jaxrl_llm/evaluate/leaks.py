@@ -11,7 +11,8 @@ _log = logging.getLogger(__name__)
 
 
 def leaked(evaluation: Sequence[Example], training: Iterable[Example]) -> list[tuple[str, str]]:
-    """Warns of them, and gives the place of each with that of its first twin.
+    """Finds the evaluation examples that are also in the training data, and warns of them. It gives the place of each,
+    with that of its first match.
 
     Twins have the same images and user's messages, but for case and white space. A rewording is not found.
     """

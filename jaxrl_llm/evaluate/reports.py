@@ -45,7 +45,9 @@ class _Run(NamedTuple):
 
 
 def report(workdirs: Sequence[str | Path], output: str | Path, steps: int = 12) -> None:
-    """Writes curves, findings, and the logged groups of at most `steps` evenly spaced steps of each run."""
+    """Writes an HTML report on runs: curves, findings, and the logged groups of at most `steps` evenly spaced steps of
+    each.
+    """
     require(steps >= 0 and bool(workdirs), "Give at least one run, and 0 or more steps.")
     directories = {str(path): RunDirectory(path) for path in workdirs}
     for run in directories.values():

@@ -23,7 +23,9 @@ Group = Sequence[Answer]
 
 
 def scores(evaluation: Evaluation, by: str = "data_source") -> dict[str, Any]:
-    """As JSON: each measure's `Estimate`, overall and for each value of the column `by`, and the samples' diversity."""
+    """An evaluation's figures, as JSON: each measure's `Estimate`, overall and for each value of the column `by`, and
+    the samples' diversity.
+    """
     measures, answers = _measures(evaluation), evaluation.answers
     return {
         "prompts": len(evaluation.groups),
@@ -39,7 +41,9 @@ def scores(evaluation: Evaluation, by: str = "data_source") -> dict[str, Any]:
 
 
 def compare(first: Evaluation, second: Evaluation, by: str = "data_source") -> dict[str, Any]:
-    """As JSON: `second` less `first`, paired by prompt; the problems that only one ever solves; and length's part."""
+    """Compares two evaluations, as JSON: `second` less `first`, paired by prompt; the problems that only one ever
+    solves; and how much of the gap goes with length.
+    """
     asked = [[group[0].example.prompt for group in x.groups] for x in (first, second)]
     require(asked[0] == asked[1], "The two evaluations have different prompts, so they cannot be paired.")
     before, after = _measures(first), _measures(second)

@@ -36,7 +36,9 @@ class Vote(NamedTuple):
 
 @dataclass(frozen=True)
 class Judge:
-    """Each method takes a batch, and gives None where the model failed, was cut off, or wrote no readable verdict."""
+    """A language model that grades responses. Each method takes a batch, and gives None where the model failed, was cut
+    off, or wrote no readable verdict.
+    """
 
     model: Named = None
     soft: bool = False
@@ -100,11 +102,11 @@ class Judge:
         return self._shuffled(questions.ranking, groups, criterion)
 
     def answers(self, asked: Sequence[Question]) -> list[Numbers]:
-        """Each question's numbers."""
+        """Asks each `Question`, and gives the numbers that its verdict stands for."""
         return [_mean(vote.numbers for vote in own) for own in self.ballots([asked] * self.votes)]
 
     def values(self, asked: Sequence[Question]) -> list[float | None]:
-        """For questions that have one number."""
+        """`answers` for questions whose verdict is one number."""
         return [None if numbers is None else numbers[0] for numbers in self.answers(asked)]
 
     def all_values(self, asked: Sequence[Sequence[Question]]) -> list[Numbers]:

@@ -30,7 +30,9 @@ def judge_pair(
     name: str = "judge_pair",
     **settings: Any,
 ) -> Reward:
-    """From 0 to 1: whether the response beats the one in the row's `column`. If the two orders disagree it is 0.5."""
+    """A judge's reward, from 0 to 1: whether the response beats the one in the row's `column`. If the two orders
+    disagree it is 0.5.
+    """
 
     def rival(example: Example) -> str | None:
         found = cell(example, column)
@@ -48,7 +50,9 @@ def judge_pair(
 def judge_group(
     criterion: str = "", ranks: bool = False, model: Judge | Named = None, name: str = "judge_group", **settings: Any
 ) -> Reward:
-    """The judge reads a whole group, and scores each response as DeepSeek-GRM does, or `ranks` them. From 0 to 1."""
+    """A judge's reward, from 0 to 1: it reads a whole group, and scores each response as DeepSeek-GRM does, or `ranks`
+    them.
+    """
     own = make_judge(model, settings)
     require(not own.soft, "A verdict on a whole group is a list, so it cannot be soft.")
 
@@ -61,7 +65,8 @@ def judge_group(
 
 
 def tournament(criterion: str = "", model: Judge | Named = None, name: str = "tournament", **settings: Any) -> Reward:
-    """ArenaRL's `knockout`, in 2 (G - 1) matches. The anchor is a group's last response: the greedy one, if it has one.
+    """ArenaRL's reward: a judged `knockout` of 2 (G - 1) matches in each group. The anchor is the group's last
+    response: the greedy one, if it has one.
 
     A side's points are the sum of its scores from 1 to 10 in both orders, or for a soft judge its chance of winning.
     """
@@ -84,7 +89,7 @@ def tournament(criterion: str = "", model: Judge | Named = None, name: str = "to
 def against_random(
     criterion: str = "", model: Judge | Named = None, name: str = "against_random", **settings: Any
 ) -> Reward:
-    """BRPO's: 1 for beating a response that is drawn from the group, and else -1. That one gets 0."""
+    """BRPO's reward: 1 for beating a response that is drawn from the group, and else -1. The drawn one gets 0."""
 
     def score(judge: Judge, groups: _Groups) -> list[Any]:
         drawn = [own.index(random.Random(repr((x, sorted(own)))).choice(sorted(own))) for x, own in groups]
@@ -101,7 +106,9 @@ def against_random(
 
 
 def all_pairs(criterion: str = "", model: Judge | Named = None, name: str = "all_pairs", **settings: Any) -> Reward:
-    """Think-RM's `pairwise_advantages`, in G (G - 1) / 2 matches. A lead is twice the preference, less 1."""
+    """Think-RM's reward: the `pairwise_advantages` from G (G - 1) / 2 judged matches in a group. A lead is twice the
+    preference, less 1.
+    """
 
     def score(judge: Judge, groups: _Groups) -> list[Any]:
         matches = [(g, *x) for g, (_, own) in enumerate(groups) for x in itertools.combinations(range(len(own)), 2)]

@@ -32,7 +32,7 @@ def chained_share(statements: Sequence[str], supported: Collection[int]) -> floa
 def evidence_chain(
     pages: int = 20, model: Judge | Named = None, name: str = "evidence_chain", **settings: Any
 ) -> Reward:
-    """CaRR: the `chained_share` of the row's `statements`.
+    """CaRR's reward: the `chained_share` of the row's `statements` that a judge finds supported.
 
     Those are single hops over hidden entities <E0>, <E1>, ..., of which <E0> is the answer; without them the question
     is the only hop. One is supported if the response names its entities, and the first `pages` of the row's `documents`

@@ -24,7 +24,7 @@ _REDUCTIONS: dict[str, Callable[[list[float]], float]] = {"min": min, "mean": st
 
 
 def judge(criterion: str = "", model: Judge | Named = None, name: str = "judge", **settings: Any) -> Reward:
-    """From 0 to 1: whether the response is right, or else whether it meets the `criterion`."""
+    """A judge's reward, from 0 to 1: whether the response is right, or else whether it meets the `criterion`."""
 
     def ask(x: Completion) -> Question:
         return questions.criterion(*case_of(x), criterion) if criterion else questions.correctness(*case_of(x))
@@ -35,7 +35,9 @@ def judge(criterion: str = "", model: Judge | Named = None, name: str = "judge",
 def judge_reference(
     column: str = "answer", model: Judge | Named = None, name: str = "judge_reference", **settings: Any
 ) -> Reward:
-    """From 0 to 1: whether the response agrees with the row's `column`. A row without one is unscored."""
+    """A judge's reward, from 0 to 1: whether the response agrees with the row's `column`. A row without one is
+    unscored.
+    """
 
     def ask(x: Completion) -> Question | None:
         reference = as_text(cell(x.example, column))
@@ -47,7 +49,7 @@ def judge_reference(
 def judge_rating(
     criterion: str = "", highest: int = 5, model: Judge | Named = None, name: str = "judge_rating", **settings: Any
 ) -> Reward:
-    """A rating from 1 to `highest`, scaled to run from 0 to 1."""
+    """A judge's reward: its rating from 1 to `highest`, scaled to run from 0 to 1."""
     own = make_judge(model, settings)
     require(2 <= highest <= (9 if own.soft else 100), "`highest` must be from 2 to 100, or to 9 for a soft judge.")
     return _one_question(name, own, lambda x: questions.rating(*case_of(x), criterion, highest))
@@ -56,7 +58,10 @@ def judge_rating(
 def judge_steps(
     separator: str = "\n", reduce: str = "min", model: Judge | Named = None, name: str = "judge_steps", **settings: Any
 ) -> Reward:
-    """The "min", "mean" or "product" of the verdicts on the steps, reasoning included. A blank response gets 0."""
+    """A judge's reward: the "min", "mean" or "product" of its verdicts on all steps, reasoning included.
+
+    A blank response gets 0.
+    """
     if reduce not in _REDUCTIONS:
         raise unknown("reduce", reduce, _REDUCTIONS)
     require(bool(separator), "The separator of steps cannot be empty.")
@@ -73,7 +78,7 @@ def judge_steps(
 
 
 def consistent(model: Judge | Named = None, name: str = "consistent", **settings: Any) -> Reward:
-    """From 0 to 1: whether a response's reasoning leads to its conclusion. It is R1-Reward's referee."""
+    """R1-Reward's referee, a judge's reward from 0 to 1: whether a response's reasoning leads to its conclusion."""
     task = "Does the response give reasons, and do those lead to the conclusion that it ends with?"
     return _one_question(
         name, make_judge(model, settings), lambda x: Question.of_choices([quoted("response", x.text)], task, YES_OR_NO)

@@ -20,6 +20,8 @@ _SUPPORT = ("The response does not say this.", "It says a part of this.", "It sa
 
 
 class Criterion(NamedTuple):
+    """One line of a rubric: what a response should do, and how much that counts."""
+
     text: str
     weight: float = 1.0
     """Below 0 for a fault."""
@@ -30,7 +32,9 @@ class Criterion(NamedTuple):
 
 
 def rubric_score(criteria: Sequence[Criterion], met: Sequence[float], power: float = 1.0) -> float:
-    """sum(weight * met^power) / sum(the positive weights), but at most 0 if a veto is not more than half met."""
+    """The score of a rubric, given how far each criterion is met: sum(weight * met^power) / sum(the positive weights),
+    but at most 0 if a veto is not more than half met.
+    """
     pairs, most = list(zip(criteria, met, strict=True)), sum(max(x.weight, 0) for x in criteria)
     total = sum(x.weight * value**power for x, value in pairs) / most
     return min(total, 0.0) if _is_vetoed(criteria, met) else total
@@ -44,7 +48,8 @@ def rubric(
     name: str = "rubric",
     **settings: Any,
 ) -> Reward:
-    """`rubric_score` of the `criteria` and those in the row's `column`, which is "rubric" if none are given here.
+    """A judge's reward: the `rubric_score` of the `criteria` and of those in the row's `column`, which is "rubric" if
+    none are given here.
 
     A criterion is a text, or a dictionary of `Criterion`'s fields; HealthBench's `criterion` and `points` do too. A
     response is unscored if any verdict on it is missing, and right if it meets all that have a weight above 0 or a
@@ -68,7 +73,8 @@ def rubric(
 
 
 def nuggets(okay: float = 0.5, model: Judge | Named = None, name: str = "nuggets", **settings: Any) -> Reward:
-    """The weighted mean support, which is 0, 0.5 or 1, that a response gives to each fact in the row's `nuggets`.
+    """A judge's reward: the weighted mean support, which is 0, 0.5 or 1, that a response gives to each fact in the
+    row's `nuggets`.
 
     From "An Efficient Rubric-based Generative Verifier for Search-Augmented LLMs". A row without nuggets has its gold
     answer as the only one. One whose `importance` is "okay" has that weight; this and the three levels are unconfirmed.

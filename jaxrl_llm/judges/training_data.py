@@ -31,7 +31,9 @@ def best_and_worst(example: Example) -> tuple[Chat, str, str] | None:
 
 @recorded
 def as_comparisons(request: str = "") -> Preparation:
-    """Asks which of a row's best and worst response is better, once in each order. `request` ends the prompt."""
+    """Turns preference data into training data for a judge: which of a row's best and worst response is better, once in
+    each order. `request` ends the prompt.
+    """
 
     def lessons(example: Example) -> Iterator[Example]:
         if pair := best_and_worst(example):
@@ -45,7 +47,9 @@ def as_comparisons(request: str = "") -> Preparation:
 
 @recorded
 def as_scorings(most: int = 4) -> Preparation:
-    """Asks for the scores of a row's best response and of worse ones, `most` in all, in a random order and reversed."""
+    """Turns scored responses into training data for a judge: the scores of a row's best response and of worse ones,
+    `most` in all, in a random order and reversed.
+    """
     require(most >= 2, f"A judge must be shown at least 2 responses, not {most}.")
 
     def lessons(example: Example) -> Iterator[Example]:
@@ -61,7 +65,8 @@ def as_scorings(most: int = 4) -> Preparation:
 
 @recorded
 def as_verdicts(reference: bool = True, openings: float = 0.0, reason: bool = False) -> Preparation:
-    """Asks whether each response is right, which it is if its reward is at least 1; or follows the row's `principle`.
+    """Turns scored responses into training data for a judge: whether each is right, which it is if its reward is at
+    least 1; or whether it follows the row's `principle`.
 
     Unless it is to `reason`, the bare Yes or No is the demonstration, so SFT trains a soft judge.
 

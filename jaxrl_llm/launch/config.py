@@ -40,7 +40,9 @@ def named_configs() -> dict[str, Named]:
 
 
 def load_config(name: str, overrides: Mapping[str, Any] | None = None) -> ConfigDict:
-    """The defaults, then what the config `name` sets, then `overrides` (dotted keys; values may be given as text)."""
+    """A run's config: the defaults, then what the config `name` sets, then `overrides`. Those have dotted keys, and
+    their values may be given as text.
+    """
     configs = named_configs()
     if not name.endswith(".py") and name not in configs:
         raise unknown("config", name, configs, "A config of your own is a .py file.")

@@ -52,7 +52,7 @@ def evaluate_models(
     best_by: str = "",
     output: str | Path = "evals",
 ) -> list[Evaluation]:
-    """Each hub id, folder, adapter, run or checkpoint, on the same prompts. `jaxrl-llm eval` explains the rest."""
+    """Evaluates hub ids, folders, adapters, runs or checkpoints on the same prompts, as `jaxrl-llm eval` does."""
     require(samples >= 1 and prompts >= 0, "--samples must be at least 1, and --prompts 0 or more.")
     run = next((x for x, _ in map(run_of, reversed(sources)) if x.read_manifest()), None)
     configs = _configs(sources[-1], run, config, overrides or {})

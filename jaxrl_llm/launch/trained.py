@@ -42,7 +42,8 @@ def load_any(
 def load_run(
     workdir: str | Path, dtype: DTypeLike = "float32", mesh: Mesh | None = None, model: str = POLICY.name
 ) -> tuple[models.Policy, Params, int]:
-    """The `model`, its weights in the latest checkpoint, and that step. Works on any mesh, and during the run.
+    """One of a run's models, its weights in the latest checkpoint, and that checkpoint's step. It works on any mesh,
+    and during the run.
 
     `workdir` may also be one of its `checkpoints/STEP`.
     """
@@ -54,7 +55,8 @@ def load_run(
 def export_run(
     workdir: str | Path, output: str | Path, dtype: DTypeLike = "float32", adapter: bool = False, model: str = ""
 ) -> int:
-    """Exports the latest checkpoint, reading one file's weights at a time, and returns its step.
+    """Exports a run's latest checkpoint as a Hugging Face folder, and returns its step. It reads one file's weights at
+    a time.
 
     `model` is by default the policy; or if the run never trains that, the model that it does train.
     """

@@ -1,5 +1,10 @@
-"""Losses and their parts. These see arrays only, never a model."""
+"""Losses and their parts. In their formulas p is a token's probability, and A its advantage.
 
+A loss declares what it reads of which models, and the update runs them. `jaxrl_llm.functional` has the common losses as
+functions of plain arrays.
+"""
+
+from jaxrl_llm.functional import k1, k2, k3, log_ratio
 from jaxrl_llm.losses.aggregation import limit_mean, sequence_mean, sequence_sum, token_mean
 from jaxrl_llm.losses.balance import by_progress, meta_balanced
 from jaxrl_llm.losses.base import Loss, Outputs
@@ -10,9 +15,6 @@ from jaxrl_llm.losses.divergence import (
     drift,
     forward_kl,
     jensen_shannon,
-    k1,
-    k2,
-    k3,
     kl,
     sequence_drift,
 )
@@ -26,7 +28,6 @@ from jaxrl_llm.losses.preference import binary_preference, dpo, group_preference
 from jaxrl_llm.losses.ratios import (
     bounded_ratio,
     geometric_ratio,
-    log_ratio,
     product_ratio,
     segment_ratio,
     sequence_ratio,

@@ -17,7 +17,7 @@ from jaxrl_llm.readouts import logprobs
 from jaxrl_llm.types import Advantage, Batch, Metrics, Readout
 
 Outputs: TypeAlias = Mapping[str, Float[Array, "B G T ..."]]
-"""The readouts by name, 0 outside `batch.mask`. `"logprobs"` is there if the loss uses the policy."""
+"""What a loss gets from the models: readouts by name, such as `"logprobs"`, which are 0 outside `batch.mask`."""
 
 Result: TypeAlias = tuple[Float[Array, ""], Metrics]
 LossFunction: TypeAlias = Callable[[Outputs, Batch], Result]
@@ -31,7 +31,8 @@ def has_tokens(batch: Batch) -> Bool[Array, "B G"]:
 
 @dataclass(frozen=True, eq=False)
 class Loss(Part):
-    """`loss(outputs, batch) -> (scalar, metrics)`, always on the whole batch. Losses add, and scale by `*`.
+    """A function `loss(outputs, batch) -> (scalar, metrics)` of the whole batch, with what it declares about itself.
+    Losses add, and scale by `*`.
 
     The defaults are right for any function, so a plain one can stand wherever a `Loss` is asked for.
     """
@@ -105,7 +106,7 @@ class Loss(Part):
 
     @recorded
     def with_advantage(self, name: str, advantage: Advantage) -> "Loss":
-        """This term on an advantage of its own, which is kept in `batch.extras[name]`."""
+        """This loss on an advantage of its own, which is kept in `batch.extras[name]`."""
         check_unreserved(name, "An advantage")
 
         @Transform.using(advantage)

@@ -14,9 +14,10 @@ from jax import Array
 from jaxrl_llm import masked, readouts
 from jaxrl_llm.calls import recorded
 from jaxrl_llm.errors import require
+from jaxrl_llm.functional import k2, k3, log_ratio
 from jaxrl_llm.losses.aggregation import Reduce, token_mean
 from jaxrl_llm.losses.base import Loss, Outputs, Result, has_tokens, term
-from jaxrl_llm.losses.ratios import Ratio, log_ratio
+from jaxrl_llm.losses.ratios import Ratio
 from jaxrl_llm.losses.weights import Weight, weigh
 from jaxrl_llm.parts import POLICY, TEACHER, Coefficient, Model, coefficient
 from jaxrl_llm.types import Batch
@@ -24,39 +25,28 @@ from jaxrl_llm.types import Batch
 Estimator: TypeAlias = Callable[[Array], Array]
 
 
-def k1(d: Array) -> Array:
-    """d. Unbiased, but as a loss its expected gradient is 0, so it belongs in the reward."""
-    return d
-
-
-def k2(d: Array) -> Array:
-    """d^2 / 2. Biased; as a loss its expected gradient is that of KL(policy || reference)."""
-    return jnp.square(d) / 2
-
-
-def k3(d: Array) -> Array:
-    """exp(-d) + d - 1. Unbiased, never negative; as a loss its expected gradient is that of KL(reference || policy)."""
-    return jnp.expm1(-d) + d
-
-
 def absolute(d: Array) -> Array:
-    """|d|, with slope 0 at 0."""
+    """The divergence estimator |d|, where d = log p - log p_ref at a sampled token. Its slope at 0 is 0."""
     return jax.lax.stop_gradient(jnp.sign(d)) * d
 
 
 def forward_kl(d: Array) -> Array:
-    """u - 1 - log u with u = exp(d). On the reference's samples it estimates KL(reference || policy)."""
+    """An estimator of KL(reference || policy), for the reference's samples: u - 1 - log u, with u = p / p_ref."""
     return k3(-d)
 
 
 def jensen_shannon(d: Array) -> Array:
-    """u log u - (u + 1) log((u + 1) / 2) with u = exp(d), for the reference's samples."""
+    """An estimator of the Jensen-Shannon divergence, for the reference's samples: u log u - (u + 1) log((u + 1) / 2),
+    with u = p / p_ref.
+    """
     return jnp.exp(d) * (jax.nn.log_sigmoid(d) + jnp.log(2.0)) + jax.nn.log_sigmoid(-d) + jnp.log(2.0)
 
 
 @recorded
 def alpha_divergence(alpha: float = 0.2) -> Estimator:
-    """(u^(1 - alpha) - (1 - alpha) u - alpha) / (alpha (alpha - 1)) with u = exp(d), for the reference's samples."""
+    """An estimator of the alpha-divergence, for the reference's samples: (u^(1 - alpha) - (1 - alpha) u - alpha) /
+    (alpha (alpha - 1)), with u = p / p_ref.
+    """
     require(0 < alpha < 1, f"alpha must lie between 0 and 1, but it is {alpha}.")
     return lambda d: (jnp.expm1((1 - alpha) * d) - (1 - alpha) * jnp.expm1(d)) / (alpha * (alpha - 1))
 
@@ -69,10 +59,27 @@ def kl(
     weight: Weight | None = None,
     ratio: Ratio | None = None,
 ) -> Loss:
-    """coef * reduce(weight * estimator(d)), against the reference. `transforms.kl_reward` puts it in the reward.
+    """A KL penalty that keeps the policy near the reference model. Add it to a loss with `+`.
 
-    With `ratio=token_ratio`, as by default in TRL, each token is also multiplied by p / p_old, with gradient. k3 then
-    has the expected gradient of KL(policy || reference).
+        loss = coef * reduce(weight * estimator(log p - log p_ref))
+
+    In a recipe, set `kl_coef` instead. `transforms.kl_reward` puts the penalty in the reward.
+
+    Args:
+        coef: a number, a schedule, or `parts.adaptive_kl()`.
+        estimator: `k3`, as in GRPO, or `k1` or `k2`.
+        reduce: turns the tokens' penalties into one number.
+        weight: gives a factor for each token's penalty.
+        ratio: with `token_ratio`, as by default in TRL, each token is also multiplied by p / p_old, with gradient. `k3`
+            then has the expected gradient of KL(policy || reference).
+
+    Example:
+        >>> loss = jrl.losses.policy_gradient() + jrl.losses.kl(0.04)
+        >>> list(jrl.Algorithm(jrl.advantages.group_normalised(), loss).other_models)
+        ['reference']
+
+    References:
+        Shao et al. 2024, [DeepSeekMath](https://arxiv.org/abs/2402.03300)
     """
     return _penalty("ref_logprobs", estimator, reduce, weight, ratio) * coefficient(coef, "kl_coef")
 
@@ -81,13 +88,15 @@ def kl(
 def drift(
     coef: Coefficient, estimator: Estimator = k2, reduce: Reduce = token_mean, weight: Weight | None = None
 ) -> Loss:
-    """The same against the policy before the step's updates. It has no gradient in the first update."""
+    """A KL penalty like `kl`, against the policy as it was before the step's updates. It has no gradient in the first
+    update.
+    """
     return _penalty("old_logprobs", estimator, reduce, weight) * coefficient(coef, "The drift's coefficient")
 
 
 @recorded
 def sequence_drift(tau: Coefficient) -> Loss:
-    """The mean over responses of (tau / 2) (sum of log p - log p_old)^2, as in Kimi k1.5's mirror descent."""
+    """The penalty of Kimi k1.5's mirror descent: the mean over responses of (tau / 2) (sum of log p - log p_old)^2."""
 
     @term(separable=True)
     def loss(outputs: Outputs, batch: Batch) -> Result:
@@ -101,7 +110,8 @@ def sequence_drift(tau: Coefficient) -> Loss:
 def distillation(
     temperature: float = 1.0, reverse: bool = False, teacher: Model = TEACHER, reduce: Reduce = token_mean
 ) -> Loss:
-    """temperature^2 * KL(teacher || policy) over the whole vocabulary, or with `reverse` KL(policy || teacher).
+    """The distillation loss: temperature^2 * KL(teacher || policy) over the whole vocabulary, or with `reverse`
+    KL(policy || teacher).
 
     Hinton et al. 2015, "Distilling the Knowledge in a Neural Network". `temperature` is on top of the sampler's.
     """

@@ -19,7 +19,7 @@ _ENTROPY = {"entropy": readouts.entropy}
 
 @recorded
 def entropy_bonus(coef: Coefficient = 1e-3, reduce: Reduce = token_mean) -> Loss:
-    """-coef * reduce(H)."""
+    """A loss that rewards exploration: -coef * reduce(the entropy of each next-token distribution)."""
 
     @term(reduce, separable=True, readouts=_ENTROPY)
     def loss(outputs: Outputs, batch: Batch) -> Result:
@@ -30,7 +30,7 @@ def entropy_bonus(coef: Coefficient = 1e-3, reduce: Reduce = token_mean) -> Loss
 
 @recorded
 def targeted_entropy(coef: Coefficient = 1e-3, target: float = 0.55) -> Loss:
-    """coef * |mean H - target|, as in Confucius3-Math. It pushes entropy down as well as up."""
+    """Confucius3-Math's loss: coef * |the batch's mean entropy - target|. It pushes entropy down as well as up."""
 
     @term(readouts=_ENTROPY)
     def loss(outputs: Outputs, batch: Batch) -> Result:
@@ -42,7 +42,8 @@ def targeted_entropy(coef: Coefficient = 1e-3, target: float = 0.55) -> Loss:
 
 @recorded
 def entropy_corridor(coef: Coefficient = 1e-3, low: float = 0.0, high: float = 2.0, turns: int = 1) -> Loss:
-    """EPO's smoothing: coef * the share of tokens whose H lies outside (low, high) times that of earlier steps.
+    """EPO's smoothing loss: coef * the share of tokens whose entropy lies outside (low, high) times that of earlier
+    steps.
 
     The history is kept for each of `turns` segments, the last of which takes all later ones; a turn with no history
     has no penalty. As in the authors' code this is a step function, so it has no gradient.

@@ -22,7 +22,8 @@ _TOKENS_AT_ONCE = 256
 
 @recorded
 def hidden_reward(steer: float = 0.1, threshold: float = 0.0) -> Part:
-    """THR: [|THR| > threshold] (1 + steer sign(THR)). A positive `steer` exploits, and a negative one explores.
+    """A weight for each token from its token hidden reward: [|THR| > threshold] (1 + steer sign(THR)). A positive
+    `steer` exploits, and a negative one explores.
 
     With h a token's hidden state and g = onehot(token) - its distribution, THR is the sum over the group's right
     responses of the mean over their tokens u of <g_u, g> <h_u, h>, negated for a wrong response. The formula comes
@@ -52,7 +53,8 @@ def hidden_reward(steer: float = 0.1, threshold: float = 0.0) -> Part:
 
 @recorded
 def divergent_positions(most: float = 1.7) -> Part:
-    """TW-GRPO: from 1 to `most`, rising with how far the group's distributions at a position lie from their mean.
+    """TW-GRPO's weight for each token: from 1 to `most`, rising with how far the group's distributions at its position
+    lie from their mean.
 
     That distance is the group's mean of the sum over ids of exp(x) - x - 1, x = clip(mean log p - log p, -11, 11); a
     response that has ended counts as uniform. Unlike the authors' code, no gradient flows through the weight.

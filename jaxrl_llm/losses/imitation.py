@@ -18,7 +18,7 @@ _BOTH_KINDS = selections.from_policy, selections.from_data
 
 @recorded
 def likelihood(reduce: Reduce = token_mean, weight: Weight | None = None) -> Loss:
-    """reduce(-weight * log p): supervised fine-tuning. Reports the mean of -log p as `nll`."""
+    """The loss of supervised fine-tuning: reduce(-weight * log p). It reports the mean of -log p as `nll`."""
 
     @term(reduce, weight, separable=True)
     def loss(outputs: Outputs, batch: Batch) -> Result:
@@ -38,7 +38,10 @@ def group_alignment(imitation: float = 0.5, alignment: float = 0.6) -> Loss:
     @term(*_BOTH_KINDS, separable=True, uses_advantages=True, refuses=ONE_ADVANTAGE)
     def loss(outputs: Outputs, batch: Batch) -> Result:
         own, shown = (selection(batch) & has_tokens(batch) for selection in _BOTH_KINDS)
-        a, m = (masked.mean(x, batch.mask, axis=-1) for x in (batch.need("advantages"), outputs["logprobs"]))
+        a, m = (
+            masked.mean(x, batch.mask, axis=-1)
+            for x in (masked.spread(batch.need("advantages"), batch.mask), outputs["logprobs"])
+        )
         a_y, m_y = (masked.mean(x, shown, axis=1, keepdims=True) for x in (a, m))
         guided = shown.any(axis=1, keepdims=True) * (imitation * a_y * m_y + alignment * a * (m - m_y))
         return -masked.mean(a * m + guided, own), {}

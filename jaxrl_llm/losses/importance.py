@@ -12,8 +12,9 @@ from jax import Array
 from jaxrl_llm import masked
 from jaxrl_llm.calls import recorded
 from jaxrl_llm.errors import require, unknown
+from jaxrl_llm.functional import log_ratio
 from jaxrl_llm.losses.base import Outputs
-from jaxrl_llm.losses.ratios import Tokens, bounded, log_ratio
+from jaxrl_llm.losses.ratios import Tokens, bounded
 from jaxrl_llm.parts import Part, traits
 from jaxrl_llm.types import Batch, Origin
 
@@ -31,21 +32,38 @@ _CORRECTS = dict(
 
 @recorded
 def truncated_importance(cap: float = 2.0, level: str = "token") -> Part:
-    """The weight min(x, cap). Under PPO's clip, which stays anchored at the old policy, this is decoupled PPO."""
+    """A weight that corrects for a sampler which differs from the trainer, by rounding or by being steps behind.
+
+        weight = min(p_old / p_sampler, cap)
+
+    Under PPO's clip, which stays anchored at the trainer's old policy, this is decoupled PPO.
+
+    Args:
+        cap: the greatest weight.
+        level: "token" for each token's ratio, "sequence" for their product, or "geometric" for their geometric mean.
+
+    Example:
+        >>> loss = jrl.losses.policy_gradient(weight=jrl.losses.truncated_importance(2.0))
+
+    References:
+        Hilton et al. 2021, [Batch size-invariance for policy optimization](https://arxiv.org/abs/2110.00641)
+    """
     require(cap >= 1, f"The cap on importance weights must be at least 1, but it is {cap}. 2 is usual.")
     return _weight(lambda x: jnp.minimum(x, cap), level)
 
 
 @recorded
 def masked_importance(low: float = 0.5, high: float = 2.0, level: str = "token") -> Part:
-    """The weight x where low <= x <= high, else 0. A geometric mean only decides: what it keeps has the weight 1."""
+    """A weight that corrects for the sampler: x = the trainer's probability over the sampler's where low <= x <= high,
+    and else 0. A geometric mean only decides: what it keeps has the weight 1.
+    """
     require(low <= 1 <= high, f"The range of importance weights must contain 1, but it is [{low}, {high}].")
     return _weight(lambda x: jnp.where((x < low) | (x > high), 0.0, 1.0 if level == "geometric" else x), level)
 
 
 @Part.using(role="ratio", **_CORRECTS)
 def sampler_ratio(log_ratios: Tokens, batch: Batch) -> Tokens:
-    """Each token's ratio to the sampler's probability, and not to the trainer's before the update."""
+    """An importance ratio of each token's probability to the sampler's, and not to the trainer's before the update."""
     return jnp.exp(bounded(log_ratios + _gaps(batch)))
 
 

@@ -8,10 +8,9 @@ import jax.numpy as jnp
 from jaxrl_llm import readouts
 from jaxrl_llm.calls import recorded
 from jaxrl_llm.errors import UserError, require
+from jaxrl_llm.functional import k3, log_ratio
 from jaxrl_llm.losses.aggregation import Reduce, token_mean
 from jaxrl_llm.losses.base import Loss, Outputs, Result, term
-from jaxrl_llm.losses.divergence import k3
-from jaxrl_llm.losses.ratios import log_ratio
 from jaxrl_llm.parts import Coefficient, Probe, Transform, coefficient
 from jaxrl_llm.types import Batch
 

@@ -11,7 +11,7 @@ from jax import Array
 from jax.lax import stop_gradient
 from jaxtyping import Bool, Float
 
-from jaxrl_llm import masked
+from jaxrl_llm import functional, masked
 from jaxrl_llm.calls import recorded
 from jaxrl_llm.errors import require, unknown
 from jaxrl_llm.losses.base import Loss, Outputs, Result, has_tokens, term
@@ -27,7 +27,8 @@ def moved_from(anchor: str, outputs: Outputs, batch: Batch) -> Float[Array, "B G
 
 @recorded
 def dpo(beta: float = 0.1, margins: Mapping[str, float] | None = None, scale: float = 1.0) -> Loss:
-    """The mean of -log sigmoid(scale (beta (D_w - D_l) - margin)) over all pairs in which w has the higher reward.
+    """DPO's loss: the mean of -log sigmoid(scale (beta (D_w - D_l) - margin)) over all pairs in which response w has a
+    higher reward than l. D is a response's log(p / p_ref).
 
     The margin is a weighted sum of gaps in reward components, with `margins` giving the weights by name. A pair that
     lacks one of them is left out.
@@ -36,21 +37,25 @@ def dpo(beta: float = 0.1, margins: Mapping[str, float] | None = None, scale: fl
 
     @term(uses_reference=True, group_size=2, relevant=compared)
     def loss(outputs: Outputs, batch: Batch) -> Result:
-        implicit, pairs = beta * moved_from("ref_logprobs", outputs, batch), ordered_pairs(batch)
-        lead = gaps(implicit)
+        moved, pairs = moved_from("ref_logprobs", outputs, batch), ordered_pairs(batch)
+        margin = jnp.zeros(pairs.shape)
         for name, weight in (margins or {}).items():
             if name not in batch.rewards:
                 raise unknown("reward component", name, batch.rewards, "Give each response a score of that name.")
-            lead -= weight * gaps(batch.rewards[name].value)
+            margin += weight * gaps(batch.rewards[name].value)
             pairs &= _both(batch.rewards[name].valid)
-        return masked.mean(-jax.nn.log_sigmoid(scale * lead), pairs), _metrics(implicit, pairs)
+        chosen, rejected = jnp.broadcast_arrays(moved[:, :, None], moved[:, None, :])
+        errors = functional.dpo_loss(chosen, rejected, scale * beta, scale * margin)
+        return masked.mean(errors, pairs), _metrics(beta * moved, pairs)
 
     return loss
 
 
 @recorded
 def binary_preference(beta: float = 0.1, shift: Coefficient = 0.0) -> Loss:
-    """BCO's: the mean over the same pairs of -log sigmoid(beta D_w - shift) - log sigmoid(shift - beta D_l)."""
+    """BCO's loss: the mean over pairs of a better response w and a worse one l of -log sigmoid(beta D_w - shift) - log
+    sigmoid(shift - beta D_l), where D = log(p / p_ref).
+    """
     _check(beta)
     centre = coefficient(shift)
 
@@ -87,7 +92,8 @@ def group_preference(beta: float = 0.1, equivalence: float = 1.0) -> Loss:
 
 @recorded
 def ranking(beta: float = 0.1) -> Loss:
-    """Plackett-Luce: each response's -log softmax of beta D among itself and the worse ones, summed over the group.
+    """The Plackett-Luce loss: each response's -log softmax of beta log(p / p_ref) among itself and the worse ones,
+    summed over the group.
 
     From the appendix of the DPO paper, and equal to `dpo` on pairs. Responses that tie are not compared.
     """
@@ -115,7 +121,10 @@ def pairwise_clip(clip: float = 0.2, joint: bool = True) -> Loss:
     @term(group_size=2, uses_advantages=True, refuses=ONE_ADVANTAGE)
     def loss(outputs: Outputs, batch: Batch) -> Result:
         moved = bounded(moved_from("old_logprobs", outputs, batch))
-        lead, ratio = gaps(masked.mean(batch.need("advantages"), batch.mask, axis=-1)), jnp.exp(moved)[:, :, None]
+        lead, ratio = (
+            gaps(masked.mean(masked.spread(batch.need("advantages"), batch.mask), batch.mask, axis=-1)),
+            jnp.exp(moved)[:, :, None],
+        )
         weight = stop_gradient(lead * ratio.swapaxes(1, 2))
         if joint:
             weight, gap = weight * stop_gradient(ratio) / 2, gaps(moved)

@@ -7,10 +7,11 @@ import optax
 from jaxrl_llm import masked, readouts
 from jaxrl_llm.calls import recorded
 from jaxrl_llm.errors import require
+from jaxrl_llm.functional import log_ratio
 from jaxrl_llm.losses.aggregation import Reduce, token_mean
 from jaxrl_llm.losses.base import Loss, Outputs, Result, has_tokens, term
 from jaxrl_llm.losses.preference import moved_from
-from jaxrl_llm.losses.ratios import ONE_ADVANTAGE, log_ratio
+from jaxrl_llm.losses.ratios import ONE_ADVANTAGE
 from jaxrl_llm.parts import traits
 from jaxrl_llm.types import Batch
 
@@ -51,7 +52,9 @@ def uniform_bellman(scale: float = 1.0, lookahead: float = 1.0, reduce: Reduce =
     def loss(outputs: Outputs, batch: Batch) -> Result:
         found = scale * log_ratio(outputs["logprobs"], batch.need("old_logprobs"), batch.mask)
         ahead = masked.following(jax.lax.stop_gradient(outputs["mean_logprob"]) - batch.old["mean_logprob"], batch.mask)
-        target = masked.per_token(batch.need("advantages") + lookahead * scale * ahead, batch.mask)
+        target = masked.per_token(
+            masked.spread(batch.need("advantages"), batch.mask) + lookahead * scale * ahead, batch.mask
+        )
         return reduce(jnp.square(found - target), batch), {}
 
     return loss
@@ -59,12 +62,14 @@ def uniform_bellman(scale: float = 1.0, lookahead: float = 1.0, reduce: Reduce =
 
 @recorded
 def advantage_regression(beta: float = 0.1) -> Loss:
-    """Direct advantage optimisation: the mean over responses of (A / beta - log(p / p_ref))^2 / 2. Unconfirmed."""
+    """The loss of direct advantage optimisation: the mean over responses of (advantage / beta - log(p / p_ref))^2 / 2.
+    Unconfirmed.
+    """
     require(beta > 0, f"beta must be above 0, but it is {beta}.")
 
     @term(separable=True, uses_reference=True, uses_advantages=True, refuses=ONE_ADVANTAGE)
     def loss(outputs: Outputs, batch: Batch) -> Result:
-        target = masked.mean(batch.need("advantages"), batch.mask, axis=-1) / beta
+        target = masked.mean(masked.spread(batch.need("advantages"), batch.mask), batch.mask, axis=-1) / beta
         return masked.mean(jnp.square(target - moved_from("ref_logprobs", outputs, batch)) / 2, has_tokens(batch)), {}
 
     return loss

@@ -26,7 +26,9 @@ Scorer: TypeAlias = Callable[[Outputs, Batch], Float[Array, "B G"]]
 
 @recorded
 def head_score(*models: Model) -> Part:
-    """s is the score head's at the response's end; of several models, their mean."""
+    """A response's score for `bradley_terry` or `pointwise`: the score head's output at its end. Of several models it
+    is their mean.
+    """
     wanted = {f"score/{x.name}": readouts.of(readouts.score, x) for x in models or (REWARD_MODEL,)}
 
     @Part.using(role="scorer", separable=True, readouts=wanted)
@@ -38,7 +40,9 @@ def head_score(*models: Model) -> Part:
 
 @recorded
 def implicit_score(beta: float = 0.05, model: Model = IMPLICIT_PRM) -> Part:
-    """s = beta * the sum of log(p / p_ref) over the response, with p from the language model `model`."""
+    """A response's score for `bradley_terry` or `pointwise`: beta * the sum of log(p / p_ref) over its tokens, with p
+    from the language model `model`.
+    """
     require(beta > 0, f"beta must be above 0, but it is {beta}. 0.05 is usual.")
     name = f"logprobs/{model.name}"
 
@@ -56,7 +60,9 @@ _HEAD = head_score()
 
 @recorded
 def bradley_terry(scorer: Scorer = _HEAD, margin: float = 0.0, centre: float = 0.0) -> Loss:
-    """The mean of -log sigmoid(s_w - s_l - margin) + centre (s_w + s_l)^2 over the pairs in which w beats l."""
+    """The usual loss of a reward model with scores s: the mean of -log sigmoid(s_w - s_l - margin) + centre (s_w +
+    s_l)^2 over the pairs in which w beats l.
+    """
     require(centre >= 0, f"centre must be 0 or more, but it is {centre}.")
 
     @term(Part.of(scorer, "scorer"), uses_policy=False, group_size=2, relevant=compared)
@@ -70,7 +76,9 @@ def bradley_terry(scorer: Scorer = _HEAD, margin: float = 0.0, centre: float = 0
 
 @recorded
 def pointwise(scorer: Scorer = _HEAD, regress: bool = False) -> Loss:
-    """The mean cross-entropy of sigmoid(s) with a response's being right; with `regress`, the mean of (s - R)^2."""
+    """A loss for a reward model with scores s: the mean cross-entropy of sigmoid(s) with a response's being right. With
+    `regress` it is the mean of (s - reward)^2.
+    """
 
     @term(Part.of(scorer, "scorer"), uses_policy=False, separable=True)
     def loss(outputs: Outputs, batch: Batch) -> Result:
@@ -86,7 +94,8 @@ def pointwise(scorer: Scorer = _HEAD, regress: bool = False) -> Loss:
 
 @recorded
 def attribute_regression(attributes: Sequence[str], model: Model = REWARD_MODEL) -> Loss:
-    """The mean over heads of the mean of (head k's score - the response's score named `attributes[k]`)^2.
+    """A loss for a reward model with several heads: The mean over heads of the mean of (head k's score - the response's
+    score named `attributes[k]`)^2.
 
     The name "reward" stands for the whole reward. A response that lacks a score is left out of that head's mean.
     """
@@ -109,7 +118,8 @@ def attribute_regression(attributes: Sequence[str], model: Model = REWARD_MODEL)
 
 @recorded
 def step_classifier(model: Model = PRM) -> Loss:
-    """The mean cross-entropy of sigmoid(the score at a step's last token) with the step's label, which may be soft.
+    """A loss for a process reward model: the mean cross-entropy of sigmoid(the score at a step's last token) with the
+    step's label, which may be soft.
 
     In a pair, s is the lowest score of a labelled step.
     """
@@ -131,7 +141,9 @@ def step_classifier(model: Model = PRM) -> Loss:
 
 @recorded
 def pair_accuracy(scorer: Scorer = _HEAD) -> Loss:
-    """0, with the pairs' metrics. Of a sum of losses, those of the first term are logged."""
+    """A loss of 0 that reports how often a score orders pairs rightly. Of a sum of losses, the first term's metrics are
+    logged.
+    """
     declare = term(Part.of(scorer, "scorer"), uses_policy=False, separable=True, relevant=compared)
     return declare(lambda outputs, batch: (jnp.float32(0), _pair_metrics(scorer(outputs, batch), batch)))
 

@@ -6,7 +6,7 @@ import optax
 from jax import Array
 from jax.lax import stop_gradient
 
-from jaxrl_llm import masked, readouts
+from jaxrl_llm import functional, masked, readouts
 from jaxrl_llm.calls import recorded
 from jaxrl_llm.errors import require
 from jaxrl_llm.losses.aggregation import Reduce, sequence_mean, token_mean
@@ -17,7 +17,9 @@ from jaxrl_llm.types import Batch, Readout
 
 @recorded
 def clipped_value(clip: float = 0.2, critic: Model = POLICY, reduce: Reduce = token_mean) -> Loss:
-    """PPO's: max((V - return)^2, (V kept within `clip` of its old value - return)^2) / 2."""
+    """PPO's loss for the critic's values V: max((V - return)^2, (V kept within `clip` of its old value - return)^2) /
+    2.
+    """
     require(clip > 0, f"The value's clip must be above 0, but it is {clip}.")
     requires = {traits.RETURNS: "its value loss needs them. Use the advantage `gae`."}
 
@@ -30,10 +32,9 @@ def clipped_value(clip: float = 0.2, critic: Model = POLICY, reduce: Reduce = to
         uses_policy=critic == POLICY,
     )
     def loss(outputs: Outputs, batch: Batch) -> Result:
-        arrays = outputs["value"], batch.old["value"], batch.need("returns")
+        arrays = outputs["value"], batch.old["value"], masked.spread(batch.need("returns"), batch.mask)
         value, old, returns = (jnp.where(batch.mask, x, 0.0) for x in arrays)
-        errors = jnp.maximum(jnp.square(value - returns), jnp.square(jnp.clip(value, old - clip, old + clip) - returns))
-        found = reduce(errors / 2, batch)
+        found = reduce(functional.clipped_value_error(value, old, returns, clip), batch)
         unexplained = masked.divide(*(masked.variance(x, batch.mask).sum() for x in (returns - old, returns)))
         return found, {"value/loss": found, "value/mean": token_mean(value, batch), "value/explained": 1 - unexplained}
 
@@ -42,7 +43,7 @@ def clipped_value(clip: float = 0.2, critic: Model = POLICY, reduce: Reduce = to
 
 @recorded
 def outcome_classifier(critic: Model = CRITIC) -> Loss:
-    """The cross-entropy of a response's mean value, as a logit, with its being right. It trains OREAL's scorer."""
+    """OREAL's loss for its scorer: the cross-entropy of a response's mean value, as a logit, with its being right."""
 
     @term(separable=True, readouts=_value(critic))
     def loss(outputs: Outputs, batch: Batch) -> Result:

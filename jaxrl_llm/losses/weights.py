@@ -13,8 +13,9 @@ from jaxtyping import Float
 from jaxrl_llm import masked, readouts
 from jaxrl_llm.calls import recorded
 from jaxrl_llm.errors import require
+from jaxrl_llm.functional import log_ratio
 from jaxrl_llm.losses.base import NEEDS_ADVANTAGES, Outputs
-from jaxrl_llm.losses.ratios import Tokens, log_ratio
+from jaxrl_llm.losses.ratios import Tokens
 from jaxrl_llm.parts import Part
 from jaxrl_llm.types import Batch
 
@@ -24,19 +25,21 @@ Weight: TypeAlias = Callable[[Outputs, Batch], Float[Array, "B G T"]]
 def weigh(values: Tokens, weight: Weight | None, outputs: Outputs, batch: Batch) -> Tokens:
     if weight is None:
         return values
-    return values * jax.lax.stop_gradient(jnp.where(batch.mask, weight(outputs, batch), 0.0))
+    return values * jax.lax.stop_gradient(jnp.where(batch.mask, masked.spread(weight(outputs, batch), batch.mask), 0.0))
 
 
 @recorded
 def all_of(*weights: Weight) -> Part:
-    """The product of several weights."""
+    """A weight for each token's loss that is the product of several others."""
     join = Part.using(*(Part.of(weight, "weight") for weight in weights), role="weight", separable=True)
     return join(lambda outputs, batch: functools.reduce(operator.mul, (weight(outputs, batch) for weight in weights)))
 
 
 @recorded
 def where(selection: Callable[[Batch], Array]) -> Part:
-    """1 on the responses that `selection` marks. Unlike `loss.over(selection)`, this leaves the normaliser alone."""
+    """A weight of 1 on the responses that `selection` marks, and 0 on the others. Unlike `loss.over(selection)`, it
+    leaves the normaliser alone.
+    """
     return Part.using(selection, role="weight", separable=True)(
         lambda outputs, batch: selection(batch)[..., None] * 1.0
     )
@@ -44,7 +47,7 @@ def where(selection: Callable[[Batch], Array]) -> Part:
 
 @recorded
 def medium_difficulty(peak: float = 1.8, answers: str = "") -> Part:
-    """PC-GRPO's: 4 peak p (1 - p) on all of a group, with p its share of right responses.
+    """PC-GRPO's weight: 4 peak p (1 - p) on all the tokens of a group, where p is its share of right responses.
 
     Where the reward has the component `answers` and that is not negative, p is (its distinct values - 1) / (G - 1).
     """
@@ -65,7 +68,8 @@ def medium_difficulty(peak: float = 1.8, answers: str = "") -> Part:
 
 @recorded
 def high_entropy(share: float = 0.2, rescale: bool = False) -> Part:
-    """Keeps the `share` of the batch's tokens with the highest entropy, and any that tie with the last of them.
+    """A weight that keeps the `share` of the batch's tokens with the highest entropy, and any that tie with the last of
+    them.
 
     With `rescale`, `token_mean` divides by the kept tokens; without it by all, as in TRL.
     """
@@ -95,7 +99,7 @@ def clip_cov(
     @Part.using(role="weight", requires=NEEDS_ADVANTAGES)
     def weight(outputs: Outputs, batch: Batch) -> Array:
         ratio = jnp.exp(log_ratio(outputs["logprobs"], batch.need("old_logprobs"), batch.mask))
-        advantages, found = batch.need("advantages"), covariance(outputs, batch)
+        advantages, found = masked.spread(batch.need("advantages"), batch.mask), covariance(outputs, batch)
         stopped = ((advantages > 0) & (ratio > 1 + clip_high)) | ((advantages < 0) & (ratio < 1 - clip_low))
 
         def draw(position: Array) -> Array:  # By position, so that more padding does not change the draws.
@@ -110,7 +114,9 @@ def clip_cov(
 
 @recorded
 def high_covariance(share: float = 2e-4) -> Part:
-    """Keeps the max(1, share N) of the batch's N tokens with the highest `covariance`. KL-Cov penalises those."""
+    """A weight that keeps the max(1, share N) of the batch's N tokens with the highest covariance of advantage and
+    log-probability. KL-Cov penalises those.
+    """
     _check_share(share)
     declare = Part.using(role="weight", requires=NEEDS_ADVANTAGES)
     return declare(lambda o, batch: 1.0 * masked.highest(covariance(o, batch), batch.mask, _count(share, batch)))
@@ -119,7 +125,9 @@ def high_covariance(share: float = 2e-4) -> Part:
 def covariance(outputs: Outputs, batch: Batch) -> Tokens:
     """(A - mean A) (log p - mean log p), with means over the batch's tokens."""
     logprobs = jax.lax.stop_gradient(outputs["logprobs"])
-    return masked.centre(batch.need("advantages"), batch.mask) * masked.centre(logprobs, batch.mask)
+    return masked.centre(masked.spread(batch.need("advantages"), batch.mask), batch.mask) * masked.centre(
+        logprobs, batch.mask
+    )
 
 
 def _count(share: float, batch: Batch) -> Array:

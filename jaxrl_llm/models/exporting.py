@@ -34,10 +34,21 @@ def export(
     dtype: DTypeLike = "float32",
     shard_bytes: int = 4 * 2**30,
 ) -> None:
-    """Writes weights, config and tokenizer to a new or empty `folder`, which appears whole or not at all.
+    """Writes a model as a Hugging Face folder: weights, config and tokenizer. It appears whole or not at all.
 
     An adapter is merged in. Float32 is the default because RL moves most weights by less than bfloat16 can resolve.
     The host holds one file's weights at a time. With several hosts all must call this, and the first one writes.
+
+    Args:
+        policy: the model, as `load` gave it.
+        params: its weights, such as `state.params`.
+        folder: a new or empty one.
+        dtype: the type to store the weights in.
+        shard_bytes: the most that one file of weights may take.
+
+    Example:
+        >>> policy, params = jrl.models.load("HuggingFaceTB/SmolLM2-135M-Instruct")
+        >>> jrl.models.export(policy, params, "my-model")
     """
     dtype, like = jnp.dtype(dtype), trees.flatten(policy.abstract_params)
     shards: list[list[trees.Keys]] = [[]]

@@ -42,20 +42,26 @@ def load(
     kernels: str = "auto",
     seed: int = 0,
 ) -> tuple[Policy, Params]:
-    """A model and its weights, each read straight into its shards.
+    """Loads a Hugging Face model as a `Policy` and its weights. Each weight is read straight into its shards.
 
     Args:
         name: a hub id or a folder. A LoRA adapter in PEFT's format is merged into the base model that it names.
         dtype: what to compute in: "float32", "bfloat16", or "auto" for bfloat16 on accelerators and float32 on CPUs.
         mesh: by default the one set with `jax.set_mesh`, or else FSDP over all devices, with a layout for sampling
             that suits the model.
-        lora: adds an adapter, drawn from `seed`, and freezes the model's own weights.
+        lora: adds an adapter, and freezes the model's own weights.
         value_head: adds a linear head for `readouts.value`. It starts at 0, unless the folder has one.
         scores: makes a language model a reward model. A `...ForSequenceClassification` model is one already.
         train_tower: trains the vision tower and its connector too, in full.
         image_size: the longer side that images are scaled to; for Qwen2.5-VL, the side of their largest area. 0 is
             the model's own.
         kernels: "xla" does without the TPU's and GPU's own kernels. "gpu" and "tpu" run that platform's path on a CPU.
+        seed: for the adapter's first weights.
+
+    Example:
+        >>> policy, params = jrl.models.load("HuggingFaceTB/SmolLM2-135M-Instruct")
+        >>> policy(params, jnp.array([[5, 6, 7]])).shape == (1, 3, policy.vocab_size)
+        True
     """
     sight: dict[str, Any] = dict(train_tower=train_tower, image_size=image_size)
     policy = load_policy(name, dtype, mesh, lora=lora, value_head=value_head, scores=scores, kernels=kernels, **sight)
@@ -74,7 +80,7 @@ def load_policy(
     image_size: int = 0,
     kernels: str = "auto",
 ) -> Policy:
-    """The first half of `load`: config and tokenizer, without fetching or reading a weight."""
+    """Reads a model's config and tokenizer, without fetching or reading a weight: the first half of `load`."""
     folder = given = folders.fetch(name, [*folders.DESCRIPTION, CONFIG_FILE])
     if adapter := Adapter.at(folder, name):
         folder = folders.fetch(adapter.base, folders.DESCRIPTION)
@@ -107,7 +113,7 @@ def _pad_id(config: dict[str, Any], folder: Path, tokenizer: Tokenizer) -> int |
 
 
 def load_params(policy: Policy, name: str | Path, seed: int = 0) -> Params:
-    """The second half of `load`. A host reads only the slices that its devices hold."""
+    """Reads a policy's weights: the second half of `load`. A host reads only the slices that its devices hold."""
     return folder_reader(policy, name, seed)(policy.abstract_params)
 
 

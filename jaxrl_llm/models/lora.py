@@ -11,8 +11,22 @@ TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down
 
 @dataclass(frozen=True)
 class LoRA:
+    """Settings for low-rank adaptation, which freezes a model's matrices W and trains a small addition to each.
+
+        W + (alpha / rank) B A
+
+    Example:
+        >>> policy, params = jrl.models.load("HuggingFaceTB/SmolLM2-135M-Instruct", lora=jrl.models.LoRA(rank=8))
+        >>> trained, frozen = policy.split(params)
+
+    References:
+        Hu et al. 2021, [LoRA](https://arxiv.org/abs/2106.09685)
+    """
+
     rank: int = 16
+    """The inner size of the two matrices B and A."""
     alpha: float = 32.0
+    """Scales the addition, by alpha / rank."""
     targets: tuple[str, ...] = ()
     """The projections to adapt; by default all of attention and of dense MLPs. Experts are never adapted."""
 

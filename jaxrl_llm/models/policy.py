@@ -33,7 +33,7 @@ _DTYPES = ("float32", "bfloat16")
 
 @dataclass(frozen=True, eq=False)
 class Policy:
-    """Everything about a model but its weights. `policy(params, tokens)` gives logits."""
+    """A language model without its weights, but with its tokenizer and mesh. `policy(params, tokens)` gives logits."""
 
     network: Network
     tokenizer: Tokenizer
@@ -77,6 +77,7 @@ class Policy:
 
     @property
     def mesh(self) -> Mesh:
+        """The devices that the model is sharded over."""
         return self.layout.mesh
 
     @property
@@ -97,6 +98,7 @@ class Policy:
 
     @functools.cached_property
     def with_value_head(self) -> "Policy":
+        """The same model with a linear head that estimates values."""
         return replace(self, value_head=True)
 
     def with_scores(self, head: ScoreHead) -> "Policy":
@@ -112,10 +114,12 @@ class Policy:
 
     @property
     def vocab_size(self) -> int:
+        """How many rows the embedding matrix has. That may be more than the tokenizer has tokens."""
         return self._weights[self.network.head].shape[0]
 
     @property
     def width(self) -> int:
+        """The size of the hidden states."""
         return self._weights[self.network.head].shape[1]
 
     @property
@@ -176,11 +180,12 @@ class Policy:
         return total
 
     def split(self, params: Params) -> tuple[Params, Params]:
-        """The weights that are trained, and those that are frozen."""
+        """Splits weights into those that are trained and those that are frozen."""
         trained = trees.select(lambda keys: self._weights[keys].trained, params)
         return trained, trees.select(lambda keys: not self._weights[keys].trained, params)
 
     def join(self, trained: Params, frozen: Params) -> Params:
+        """Joins trained and frozen weights again. It undoes `split`."""
         return trees.join(trained, frozen)
 
     def lay_out(self, params: Params, layout: parallel.Layout | None = None) -> Params:

@@ -32,7 +32,7 @@ def wrap(
     value_head: bool = False,
     kernels: str = "auto",
 ) -> tuple[Policy, Params]:
-    """A policy and sharded weights, as `load` gives them.
+    """Makes a policy and sharded weights, as `load` gives them, from a Flax model of your own.
 
     Args:
         model: `model(tokens, positions, attend)` returns final hidden states `[R,L,D]`. Tokens may meet only in

@@ -27,6 +27,7 @@ AXIS_RULES: dict[str, dict[str, tuple[str, ...]]] = {
     "mlp": dict(training=("tensor",), sampling=("tensor", "swing")),
     "vocab": dict(training=("tensor",), sampling=("tensor", "swing")),
 }
+"""The table of which mesh axes each logical axis is sharded over, in training and in sampling."""
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,9 @@ from jaxrl_llm.types import Batch, Metrics, Params, Prompts, Readout
 
 @dataclass(frozen=True, eq=False)
 class Part:
-    """An advantage, ratio, surrogate, weight or aggregation. A plain function will do until it has more to declare."""
+    """A function that fills a slot of an algorithm, such as an advantage or a ratio, with what it declares about
+    itself. A plain function will do until it has something to declare.
+    """
 
     function: Callable[..., Any]
     readouts: Mapping[str, Readout] = field(default_factory=dict)
@@ -43,11 +45,12 @@ class Part:
         vars(self)["__doc__"] = getattr(self.function, "__doc__", None)
 
     def __call__(self, *arguments: Any) -> Any:
+        """Calls the part's function."""
         return self.function(*arguments)
 
     @classmethod
     def of(cls, part: Any, role: str = "") -> Self:
-        """`part` for the slot `role`, whether it is a `Part` or a plain function."""
+        """Makes a part for the slot `role` from a `Part` or a plain function."""
         found = part.role if isinstance(part, Part) else ""
         require(callable(part), f"The {role or 'part'} must be a function, but it is {part!r}.")
         made = getattr(part, "__annotations__", {}).get("return")
@@ -58,7 +61,7 @@ class Part:
 
     @classmethod
     def using(cls, *components: Any, **own: Any) -> Callable[[Callable[..., Any]], Self]:
-        """A decorator. The new part declares all that its `components` do, and `own`.
+        """A decorator that makes a function a part. The part declares all that its `components` do, and `own`.
 
         It is separable if they all are and `own` says so.
         """
@@ -68,7 +71,7 @@ class Part:
 
     @recorded
     def seeing(self, view: Callable[[Batch], Batch], *components: Any) -> Self:
-        """This part on `view(batch)`. The batch must be its last argument."""
+        """This part, applied to `view(batch)` in place of the batch. The batch must be its last argument."""
 
         def function(*arguments: Any) -> Any:
             return self(*arguments[:-1], view(arguments[-1]))
@@ -82,7 +85,9 @@ class Part:
         return self.seeing(lambda batch: batch.only(selection(batch)), selection)
 
     def check(self, more: Collection[str] = ()) -> None:
-        """Refuses a whole algorithm whose parts contradict each other, or the traits `more` of its setting."""
+        """Raises an error if what the part requires or refuses conflicts with its own traits, or with the traits
+        `more`.
+        """
         traits = {*self.traits, *more}
         for trait, reason in self.requires.items():
             require(trait in traits, f"This algorithm lacks {trait}, but {reason}")
@@ -92,21 +97,27 @@ class Part:
 
 
 class Probe(Protocol):
-    """The models before the update, for a transform that needs more of them than `reads` gives."""
+    """A transform's access to the models before the update, for when `reads` is not enough."""
 
     @property
-    def token_bytes(self) -> list[bytes]: ...
+    def token_bytes(self) -> list[bytes]:
+        """The UTF-8 bytes of each token id."""
 
-    def read(self, batch: Batch, readouts: Mapping[str, Readout]) -> Mapping[str, Array]: ...
+    def read(self, batch: Batch, readouts: Mapping[str, Readout]) -> Mapping[str, Array]:
+        """Runs the models on any batch, and gives the `readouts` as `[B,G,T]`."""
 
-    def logits(self, hidden: Float[Array, "R L D"]) -> Float[Array, "R L V"]: ...
+    def logits(self, hidden: Float[Array, "R L D"]) -> Float[Array, "R L V"]:
+        """The policy's logits for some hidden states, scaled by the sampler's temperature."""
 
-    def gradient(self, batch: Batch, loss: Callable[..., Any]) -> Params: ...
+    def gradient(self, batch: Batch, loss: Callable[..., Any]) -> Params:
+        """The gradient of a loss on any batch, for the policy's trained weights."""
 
 
 @dataclass(frozen=True, eq=False)
 class Transform(Part):
-    """`transform(batch) -> batch`. One that remembers is `transform(batch, state) -> (batch, state)`, as in optax."""
+    """A change to the batch before the update: `transform(batch) -> batch`. One that remembers is `transform(batch,
+    state) -> (batch, state)`, as in optax.
+    """
 
     role: str = "transform"
     name: str = ""

@@ -18,7 +18,9 @@ Coefficient: TypeAlias = float | Callable[[Array], Array] | Part
 
 @recorded
 def coefficient(value: Coefficient, name: str = "") -> Part:
-    """Any coefficient as a function of the batch. With a `name`, a negative number is refused under that name."""
+    """Turns a number, a schedule or a controlled coefficient into a function of the batch. With a `name`, a negative
+    number is refused under that name.
+    """
     if isinstance(value, Part):
         return Part.of(value, "coefficient")
     if callable(value):
@@ -41,7 +43,8 @@ def controlled(name: str, start: float, rule: Callable[[Metrics, Array], Array])
 
 @recorded
 def adaptive_kl(start: float = 0.05, target: float = 6.0, rate: float = 0.1) -> Part:
-    """Each step multiplies the coefficient by 1 + rate * clip(KL / target - 1, -0.2, 0.2), with KL in nats a response.
+    """A KL coefficient that adapts: each step multiplies it by 1 + rate * clip(KL / target - 1, -0.2, 0.2), with KL in
+    nats a response.
 
     Ziegler et al. 2019, "Fine-Tuning Language Models from Human Preferences". TRL's and verl's `horizon` corresponds
     to rate = responses a step / horizon.

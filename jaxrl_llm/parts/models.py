@@ -8,7 +8,9 @@ from jaxrl_llm.parts.heads import ScoreHead
 
 @dataclass(frozen=True)
 class Model:
-    """Unless it is given weights of its own, a model starts as a copy of the policy and shares its frozen weights."""
+    """Describes one of a run's models, such as the reference or a critic. Unless it is given weights of its own, it
+    starts as a copy of the policy and shares its frozen weights.
+    """
 
     name: str
     trained: bool = False
@@ -30,9 +32,16 @@ class Model:
 
 
 POLICY = Model("policy", trained=True)
+"""The model that samples and is trained."""
 REFERENCE = Model("reference")
+"""The frozen model that a KL penalty or DPO compares the policy with. By default it is the policy at the start."""
 TEACHER = Model("teacher")
+"""The frozen model that distillation imitates."""
 CRITIC = Model("critic", trained=True, value_head=True)
+"""A trained model with a value head, for PPO with a separate critic."""
 REWARD_MODEL = Model("reward_model", scores=ScoreHead())
+"""The model that scores whole responses."""
 PRM = Model("prm", scores=ScoreHead())
+"""The process reward model, which scores each step of a response."""
 IMPLICIT_PRM = Model("implicit_prm")
+"""The language model whose log-ratio to the reference serves as a reward for each token."""

@@ -53,7 +53,9 @@ def hypervolume(floors: Mapping[str, float] | None = None, every: int = 10, **ch
 def gradient_weighting(
     objectives: Sequence[str] = _OBJECTIVES, learning_rate: float = 1e-6, damping: float = 1e-5, **changes: Any
 ) -> Algorithm:
-    """From the same paper: an objective gains weight as its gradient agrees with the sum of them all."""
+    """From "Learning to Optimize Multi-Objective Alignment Through Dynamic Reward Weighting": an objective gains weight
+    as its gradient agrees with the sum of them all.
+    """
     return compose(changes, transforms=[transforms.gradient_weighted(objectives, learning_rate, damping)])
 
 

@@ -11,20 +11,40 @@ from jaxrl_llm.train import Algorithm
 
 
 def grpo(**changes: Any) -> Algorithm:
-    """GRPO: Shao et al. 2024, "DeepSeekMath: Pushing the Limits of Mathematical Reasoning in Open Language Models".
+    """GRPO, from "DeepSeekMath: Pushing the Limits of Mathematical Reasoning in Open Language Models".
 
-    loss = mean over responses of the mean over tokens of clip(ratio, A) + kl_coef * k3, with A = (R - mean R) / std R.
+        A = (R - mean R) / std R within each group
+        loss = the mean over responses of the mean over tokens of (clip(ratio, A) + kl_coef * k3)
 
     The paper keeps a KL term. Here it is off by default, which saves the reference model and lets groups with equal
     rewards be skipped.
+
+    Args:
+        changes: any of the `Slots`, such as `kl_coef=0.04`.
+
+    Example:
+        >>> algorithm = jrl.recipes.grpo(kl_coef=0.04, clip_high=0.28)
+
+    References:
+        Shao et al. 2024, [DeepSeekMath](https://arxiv.org/abs/2402.03300)
     """
     return compose(changes)
 
 
 def dr_grpo(**changes: Any) -> Algorithm:
-    """Dr. GRPO: "Understanding R1-Zero-Like Training: A Critical Perspective".
+    """Dr. GRPO, from "Understanding R1-Zero-Like Training: A Critical Perspective": GRPO without its two normalisers.
 
-    A = R - mean R, and each response's token sum is divided by `max_new_tokens`, not by its own length.
+        A = R - mean R within each group
+        loss = the mean over responses of the sum over tokens of clip(ratio, A) / max_new_tokens
+
+    Args:
+        changes: any of the `Slots`, such as `kl_coef=0.04`.
+
+    Example:
+        >>> algorithm = jrl.recipes.dr_grpo()
+
+    References:
+        Liu et al. 2025, [Understanding R1-Zero-Like Training](https://arxiv.org/abs/2503.20783)
     """
     return compose(changes, advantage=advantages.group_centred(), reduce=losses.limit_mean)
 
@@ -32,8 +52,19 @@ def dr_grpo(**changes: Any) -> Algorithm:
 def rloo(**changes: Any) -> Algorithm:
     """RLOO: "Back to Basics: Revisiting REINFORCE Style Optimization for Learning from Human Feedback in LLMs".
 
-    loss = -mean of A log p(response), with A = R' - the mean of the other R', and R' = R - kl_coef log(p / p_ref).
-    The paper is on-policy; further updates clip the whole response's ratio, as in TRL.
+        R' = R - kl_coef log(p / p_ref), and A = R' - the mean of the group's other R'
+        loss = -the mean over responses of A log p(response)
+
+    The paper is on-policy. Further updates clip the whole response's ratio, as in TRL.
+
+    Args:
+        changes: any of the `Slots`, such as `kl_coef=0.04`.
+
+    Example:
+        >>> algorithm = jrl.recipes.rloo(kl_coef=0.05)
+
+    References:
+        Ahmadian et al. 2024, [Back to Basics](https://arxiv.org/abs/2402.14740)
     """
     return compose(
         changes, advantage=advantages.leave_one_out(), ratio=losses.product_ratio, kl_coef=0.03, kl_in="reward"
@@ -76,7 +107,9 @@ def reinforce_plus_plus(gamma: float = 1.0, **changes: Any) -> Algorithm:
 
 
 def reinforce_plus_plus_baseline(**changes: Any) -> Algorithm:
-    """From the same paper: A = R - mean R, whitened over the batch's tokens. That its KL term is k2 is unconfirmed."""
+    """REINFORCE++ with a baseline: the reward minus its group's mean, whitened over the batch's tokens. That its KL
+    term is k2 is unconfirmed.
+    """
     advantage = advantages.whitened(advantages.group_centred())
     return compose(changes, advantage=advantage, reduce=losses.token_mean, kl_estimator=losses.k2)
 

@@ -38,7 +38,9 @@ _JOINED: dict[str, Callable[[Any, Any], Any]] = {
 
 @dataclass(frozen=True)
 class Slots:
-    """Every recipe takes these as keywords. The defaults are GRPO's; `Algorithm` explains those that it shares."""
+    """The settings that every recipe takes as keywords. The defaults are GRPO's, and `Algorithm` explains those that it
+    shares.
+    """
 
     advantage: Advantage | None = field(default_factory=advantages.group_normalised)
     ratio: Ratio = losses.token_ratio
@@ -77,6 +79,7 @@ class Slots:
     minibatches: int = 1
 
     def algorithm(self) -> Algorithm:
+        """The algorithm that these settings describe."""
         if self.kl_in not in ("loss", "reward"):
             raise unknown("kl_in", self.kl_in, ("loss", "reward"))
         shared = {
@@ -110,9 +113,19 @@ class Slots:
 
 
 def compose(changes: Mapping[str, Any], **own: Any) -> Algorithm:
-    """The algorithm of a method that fills the `Slots` named in `own`, with a user's `changes`.
+    """Makes an `Algorithm` from GRPO's settings and some changes to them. It is the usual way to write a new method.
 
-    A weight, a regulariser and the lists join the method's own. Any other change takes its slot's place.
+    A user's weight, regulariser and lists join the method's own. Any other change takes its slot's place.
+
+    Args:
+        changes: the `Slots` that the method's user has set.
+        own: the `Slots` that set the method apart from GRPO.
+
+    Example:
+        >>> def my_method(**changes):
+        ...     return jrl.recipes.compose(changes, advantage=jrl.advantages.leave_one_out(), clip_high=0.28)
+        >>> my_method(update_epochs=2).update_epochs
+        2
     """
     names = [slot.name for slot in dataclasses.fields(Slots)]
     for name in changes.keys() - names:

@@ -22,9 +22,25 @@ def ppo(
 ) -> Algorithm:
     """PPO: Schulman et al. 2017, "Proximal Policy Optimization Algorithms", with TRL's constants.
 
-    loss = mean over tokens of clip(ratio, whitened GAE) + value_coef * the clipped value loss, with the KL penalty in
-    the tokens' rewards. Values come from a head on the policy, or from a `separate_critic`, which starts as its copy
-    and learns `critic_rate` times as fast. It makes 2 passes over a rollout; TRL makes 4.
+        loss = the mean over tokens of (clip(ratio, whitened GAE) + value_coef * the clipped value loss)
+
+    The KL penalty is in the tokens' rewards. It makes 2 passes over a rollout; TRL makes 4.
+
+    Args:
+        gamma: GAE's discount.
+        lam: GAE's lambda.
+        value_clip: how far a value may move from its old one.
+        value_coef: the weight of the value loss.
+        separate_critic: whether the values come from a model that starts as the policy's copy, or from a head on it.
+        critic_rate: a separate critic's learning rate, as a multiple of the policy's.
+        changes: any of the `Slots`, such as `kl_coef=0.04`.
+
+    Example:
+        >>> sorted(jrl.recipes.ppo(separate_critic=True).other_models)
+        ['critic', 'reference']
+
+    References:
+        Schulman et al. 2017, [Proximal Policy Optimization Algorithms](https://arxiv.org/abs/1707.06347)
     """
     require(separate_critic or critic_rate == 1, "A shared critic learns at the policy's rate. Set separate_critic.")
     critic = replace(CRITIC, rate=critic_rate) if separate_critic else POLICY

@@ -13,7 +13,21 @@ from jaxrl_llm.train import Algorithm
 
 
 def sft(reduce: Reduce = losses.token_mean, **changes: Any) -> Algorithm:
-    """Supervised fine-tuning: loss = the mean of -log p over the assistant's tokens of each row's demonstration."""
+    """Supervised fine-tuning on each row's demonstration. It samples nothing.
+
+        loss = reduce(-log p) over the assistant's tokens
+
+    Args:
+        reduce: turns the tokens' losses into one number.
+        changes: any of the `Slots`, such as `kl_coef=0.04`.
+
+    Example:
+        >>> jrl.recipes.sft().samples
+        False
+
+    References:
+        Ouyang et al. 2022, [Training language models to follow instructions](https://arxiv.org/abs/2203.02155)
+    """
     return compose(changes, responses=demonstration(), loss=losses.likelihood(reduce))
 
 

@@ -12,9 +12,22 @@ from jaxrl_llm.train import Algorithm
 
 
 def dpo(beta: float = 0.1, **changes: Any) -> Algorithm:
-    """DPO: Rafailov et al. 2023, "Direct Preference Optimization: Your Language Model is Secretly a Reward Model".
+    """DPO: "Direct Preference Optimization: Your Language Model is Secretly a Reward Model". It samples nothing.
 
-    loss = -log sigmoid(beta (D_w - D_l)), averaged over all pairs of a row's responses that differ in reward.
+        loss = -log sigmoid(beta (D_w - D_l)), where D = log(p / p_ref) of a response
+
+    The loss is averaged over all pairs of a row's responses in which w has a higher reward than l.
+
+    Args:
+        beta: how strongly the policy is held to the reference.
+        changes: any of the `Slots`, such as `kl_coef=0.04`.
+
+    Example:
+        >>> jrl.recipes.dpo(beta=0.05).reads_stored
+        True
+
+    References:
+        Rafailov et al. 2023, [Direct Preference Optimization](https://arxiv.org/abs/2305.18290)
     """
     return compose(changes, responses=stored(), loss=losses.dpo(beta))
 

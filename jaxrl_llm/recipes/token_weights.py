@@ -33,7 +33,8 @@ def clip_cov(share: float = 2e-4, low: float = 1.0, high: float = 5.0, **changes
 
 
 def kl_cov(share: float = 2e-4, coef: float = 1.0, **changes: Any) -> Algorithm:
-    """KL-Cov, from the same paper: -ratio A with no clip, plus coef |log ratio| on the `share` of highest covariance.
+    """KL-Cov, from "The Entropy Mechanism of Reinforcement Learning for Reasoning Language Models": -ratio * advantage
+    with no clip, plus coef |log ratio| on the `share` of tokens with the highest covariance.
 
     The penalty acts from a rollout's second update on. `coef` is 1 in verl's function and 0.1 in its settings.
     """

@@ -15,10 +15,23 @@ from jaxrl_llm.train import Algorithm
 def dapo(overlong_share: float = 0.2, overlong_factor: float = 1.0, rounds: int = 10, **changes: Any) -> Algorithm:
     """DAPO: "An Open-Source LLM Reinforcement Learning System at Scale".
 
-    GRPO's A, a clip at (0.2, 0.28), and a mean over the batch's tokens. R falls by up to `overlong_factor` over the
-    last `overlong_share` of the token limit. Groups whose outcomes are all equal are replaced, in up to `rounds` of
-    sampling; if those run out, the step trains on what it has, where verl stops. `mask_truncated` is the paper's
-    overlong filtering.
+        loss = the mean over the batch's tokens of clip(ratio, A), with GRPO's A and a clip at (0.2, 0.28)
+
+    Long responses are penalised, and groups whose outcomes are all equal are replaced. The slot `mask_truncated` is
+    the paper's overlong filtering.
+
+    Args:
+        overlong_share: the last share of the token limit, over which the reward falls.
+        overlong_factor: how far it has fallen at the limit.
+        rounds: the most rounds of sampling to fill a batch. If they run out the step trains on what it has; verl stops.
+        changes: any of the `Slots`, such as `kl_coef=0.04`.
+
+    Example:
+        >>> jrl.recipes.dapo(rounds=4).refill.rounds
+        4
+
+    References:
+        Yu et al. 2025, [DAPO](https://arxiv.org/abs/2503.14476)
     """
     return compose(
         changes,
@@ -31,16 +44,28 @@ def dapo(overlong_share: float = 0.2, overlong_factor: float = 1.0, rounds: int 
 
 
 def gspo(**changes: Any) -> Algorithm:
-    """GSPO: "Group Sequence Policy Optimization".
+    """GSPO: "Group Sequence Policy Optimization". It is GRPO with one importance ratio for each response.
 
-    GRPO with one ratio for a response, the geometric mean of its tokens', clipped at (3e-4, 4e-4). That is narrower
-    than bfloat16's rounding, which can differ between microbatches: watch `clip_fraction`.
+        ratio = the geometric mean of the response's token ratios, clipped at (3e-4, 4e-4)
+
+    That clip is narrower than bfloat16's rounding, which can differ between microbatches: watch `clip_fraction`.
+
+    Args:
+        changes: any of the `Slots`, such as `kl_coef=0.04`.
+
+    Example:
+        >>> algorithm = jrl.recipes.gspo(minibatches=2)
+
+    References:
+        Zheng et al. 2025, [Group Sequence Policy Optimization](https://arxiv.org/abs/2507.18071)
     """
     return compose(changes, ratio=losses.sequence_ratio, clip_low=3e-4, clip_high=4e-4, update_epochs=2)
 
 
 def gspo_token(**changes: Any) -> Algorithm:
-    """From the same paper: GSPO's ratio in value, with each token's own gradient, so that A may differ by token."""
+    """GSPO-token, from "Group Sequence Policy Optimization": GSPO's ratio in value, with each token's own gradient, so
+    that advantages may differ by token.
+    """
     return gspo(**{"ratio": losses.sequence_token_ratio} | changes)
 
 
@@ -53,10 +78,19 @@ def dual_clip(clip: float = 0.2, cap: float = 3.0, **changes: Any) -> Algorithm:
 
 
 def cispo(high: float = 5.0, **changes: Any) -> Algorithm:
-    """CISPO: "MiniMax-M1: Scaling Test-Time Compute Efficiently with Lightning Attention".
+    """CISPO, from "MiniMax-M1: Scaling Test-Time Compute Efficiently with Lightning Attention".
 
-    loss = -mean over tokens of min(ratio, high) A log p, with no gradient through the ratio. The paper's own `high`
-    is unconfirmed; 5 is ScaleRL's.
+        loss = -the mean over tokens of stop_gradient(min(ratio, high)) A log p, with GRPO's A
+
+    Args:
+        high: the greatest weight. The paper's own is unconfirmed; 5 is ScaleRL's.
+        changes: any of the `Slots`, such as `kl_coef=0.04`.
+
+    Example:
+        >>> algorithm = jrl.recipes.cispo(high=4.0)
+
+    References:
+        MiniMax 2025, [MiniMax-M1](https://arxiv.org/abs/2506.13585)
     """
     return compose(changes, surrogate=losses.clipped_weight(high=high), reduce=losses.token_mean, update_epochs=2)
 

@@ -42,7 +42,8 @@ class Reading:
 
 @dataclass(frozen=True, eq=False)
 class Reward:
-    """Rewards of both kinds combine with `+`, `-` and `*`: with each other, with numbers, and by `*` with a schedule.
+    """A reward, made of named components that run in JAX or on the host. Rewards combine with `+`, `-` and `*`: with
+    each other, with numbers, and by `*` with a schedule.
 
     The result is unscored wherever a side is, and takes its `outcome` from the first.
     """
@@ -64,6 +65,7 @@ class Reward:
 
     @property
     def names(self) -> tuple[str, ...]:
+        """The names of the reward's components, under which they are logged."""
         parts = (f"{name}/{part}" for name, component in self.on_host.items() for part in component.parts)
         return (*self.on_device, *self.on_host, *parts)
 
@@ -88,12 +90,12 @@ class Reward:
         )
 
     def check(self, examples: Sequence[Example]) -> None:
-        """Refuses data that lacks a column which a component needs, and a machine that lacks its tools."""
+        """Raises an error if the data lacks a column that a component needs, or the machine lacks its tools."""
         for name, component in {**self.text_versions, **self.on_host}.items():
             component.check(name, examples)
 
     def device_values(self, rollout: Rollout, models: Probe | None = None) -> Values:
-        """Runs the jitted components. Pure."""
+        """Runs the jitted components on a rollout, and gives each one's rewards by name. It is a pure function."""
         values: Values = {}
         for name, function in self.on_device.items():
             try:
@@ -141,12 +143,12 @@ class Reward:
         return values
 
     def scores(self, values: Values, rollout: Rollout) -> tuple[Score, dict[str, Score]]:
-        """The total, and its components. Pure."""
+        """The total reward and its components, from each component's values. It is a pure function."""
         components = {name: Score.of(values[name], rollout.valid) for name in self.names}
         return self.combine(components), components
 
     def of_text(self, completions: Sequence[Completion]) -> dict[str, np.ndarray]:
-        """`"reward"` and each component for text that is already written, with NaN for unscored."""
+        """Scores text that is already written: `"reward"` and each component, with NaN for unscored."""
         for name in self.on_device.keys() - self.text_versions.keys():
             raise UserError(f"The reward '{name}' reads tokens, so it cannot score a file of text. Use a host reward.")
         components = {**self.text_versions, **self.on_host}.items()
@@ -155,7 +157,7 @@ class Reward:
         return values | {"reward": np.where(total.valid, total.value, np.nan)[:, 0]}
 
     def renamed(self, rename: Callable[[str], str]) -> "Reward":
-        """With other names for the components. `rename` may only add to their start."""
+        """The same reward with other names for its components. `rename` may only add to their start."""
 
         def adapted(combine: Combine) -> Combine:
             return lambda components: combine({name: components[rename(name)] for name in self.names})
@@ -188,9 +190,17 @@ class Reward:
 
 
 def jitted(function: JittedFunction, name: str | None = None, twin: Reward | None = None) -> Reward:
-    """A reward from an array function `f(rollout) -> [B,G]`, in which NaN means unscored.
+    """A reward from an array function. It runs on the devices, so the whole step can be one XLA program.
 
-    `twin` is a host reward that gives the same on text, for `jaxrl-llm score`.
+    Args:
+        function: `function(rollout)` gives `[B,G]` rewards, in which NaN means unscored.
+        name: what it is logged as; by default the function's name.
+        twin: a host reward that gives the same on text, for `jaxrl-llm score`.
+
+    Example:
+        >>> brevity = jrl.rewards.jitted(lambda rollout: -rollout.length / rollout.max_new_tokens, "brevity")
+        >>> (jrl.rewards.math() + 0.1 * brevity).names
+        ('brevity', 'math')
     """
     key = name or name_of(function)
     text_versions = {key: next(iter(twin.on_host.values()))} if twin else {}

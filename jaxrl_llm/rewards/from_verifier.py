@@ -26,14 +26,26 @@ def each(
     waits: bool = False,
     **settings: Any,
 ) -> Reward:
-    """Host: `verifier(completion, <columns>, **settings)` on each response. Its arguments are filled by name.
+    """A reward from a Python function of one response. It is the usual way to write your own.
 
-    Besides the columns there are `prompt`, `prompt_end` and `trainer_state`. Keyword-only arguments are settings.
+    The function's first argument is the response's text. Its others are filled by name: from the data's columns, or
+    with `prompt`, `prompt_end` or `trainer_state`. It returns a number, or None to leave the response unscored.
 
     Args:
+        verifier: the function. Its keyword-only arguments are its settings.
+        name: what it is logged as; by default the function's name.
         parts: if it returns a dictionary, the keys besides `"reward"`. Each is logged, and `"correct"` is what
             evaluation counts.
         waits: whether it mostly waits, as for another process, so that several are to run at once.
+        settings: values for its keyword-only arguments.
+
+    Example:
+        >>> def mentions_answer(completion, answer):
+        ...     return float(answer in completion)
+        >>> (example,) = jrl.data.to_examples([{"question": "What is 2 + 3?", "answer": "5"}])
+        >>> said = jrl.rewards.Completion(example, "It is 5.")
+        >>> jrl.rewards.each(mentions_answer).of_text([said])["reward"].tolist()
+        [1.0]
     """
     key, parameters = name or name_of(verifier), inspect.signature(verifier).parameters.values()
     _check_settings(key, {p.name: p for p in parameters if p.kind is p.KEYWORD_ONLY}, settings)

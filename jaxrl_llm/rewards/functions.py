@@ -23,7 +23,22 @@ _log = logging.getLogger(__name__)
 
 
 def host(function: HostFunction, name: str | None = None) -> Reward:
-    """Calls `function` in this process, once a step. Closures and a notebook's functions work."""
+    """A reward from a Python function of a whole batch, in TRL's form. It is called in this process, once a step.
+
+    Closures and a notebook's functions work.
+
+    Args:
+        function: `function(prompts, completions, **columns)` gives a number or None for each completion.
+        name: what it is logged as; by default the function's name.
+
+    Example:
+        >>> def short(completions, **columns):
+        ...     return [float(len(jrl.rewards.text_of(x)) < 20) for x in completions]
+        >>> (example,) = jrl.data.to_examples([{"question": "What is 2 + 3?", "answer": "5"}])
+        >>> said = jrl.rewards.Completion(example, "It is 5.")
+        >>> jrl.rewards.host(short).of_text([said])["reward"].tolist()
+        [1.0]
+    """
     key = name or name_of(function)
 
     def score(completions: Sequence[Completion], progress: Progress) -> list[Any]:
@@ -33,7 +48,8 @@ def host(function: HostFunction, name: str | None = None) -> Reward:
 
 
 def own(reference: str, name: str | None = None, timeout_s: float = 300.0) -> Reward:
-    """The function or `Reward` that `module:name` or `file.py:name` refers to. A function runs in a worker process.
+    """The reward that `module:name` or `file.py:name` refers to: a `Reward`, or a function, which then runs in a worker
+    process.
 
     If that dies or overruns it is replaced, and the completions are tried one by one. Those on which it fails again
     are unscored; after 8 failures and no success, so are the rest. With `timeout_s=0` there is no worker.
@@ -68,7 +84,7 @@ def own(reference: str, name: str | None = None, timeout_s: float = 300.0) -> Re
 
 
 def text_of(completion: str | list[dict[str, Any]]) -> str:
-    """A completion's text, in either of the forms that such a function receives."""
+    """The text of a completion as a TRL reward function receives it: a string, or a list of messages."""
     return completion if isinstance(completion, str) else completion[-1]["content"]
 
 

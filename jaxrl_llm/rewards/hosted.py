@@ -20,6 +20,8 @@ _ALIASES = {"tests": ("test", "test_list", "input_output")}  # HumanEval's, MBPP
 
 
 class Completion(NamedTuple):
+    """One response as text, with the example that it answers. Rewards that run on the host score these."""
+
     example: Example
     text: str
     ids: list[int] | None = None

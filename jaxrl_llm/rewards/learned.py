@@ -92,7 +92,8 @@ def reward_model(
 
 
 def ensemble(*members: Reward, worst: float = 1.0, variance: float = 0.0) -> Reward:
-    """(1 - worst) * the members' mean + worst * their minimum - variance * their population variance.
+    """A reward from several others: (1 - worst) * the members' mean + worst * their minimum - variance * their
+    population variance.
 
     From "Reward Model Ensembles Help Mitigate Overoptimization": the worst case by default, and with `worst=0` the
     mean, or with `variance=0.5` the uncertainty-weighted form. `worst=0.6` is the blend of "Reward-Robust RLHF in

@@ -57,7 +57,7 @@ def gated(*tiers: Reward, at: float | Sequence[float] = 1.0) -> Reward:
 
 
 def where_scored(*rewards: Reward) -> Reward:
-    """TRL's sum: of those that score a response, which is unscored only if none does."""
+    """The sum of rewards as TRL takes it: of those that score a response. It is unscored only if none does."""
 
     def total(*scores: Score) -> Score:
         return Score.of(sum(x.value for x in scores), functools.reduce(jnp.logical_or, (x.valid for x in scores)))

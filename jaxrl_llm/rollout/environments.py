@@ -21,6 +21,8 @@ from jaxrl_llm.types import Prompts
 
 @dataclass(frozen=True)
 class Feedback:
+    """An `Environment`'s reply to a turn: what the policy sees next, a reward, and whether the episode is over."""
+
     observation: str | Messages = ""
     """Text goes on within the assistant's message; if a chat's has ended, it becomes the user's next."""
     reward: float = 0.0
@@ -35,7 +37,9 @@ class Feedback:
 
 
 class Environment:
-    """Each episode gets a shallow copy, whose `reset` and `step` are called in threads. `step` may be async."""
+    """An environment in Python, for episodes of several turns. Each episode gets a shallow copy, whose `reset` and
+    `step` are called in threads. `step` may be async.
+    """
 
     stops: Sequence[str] = ()
     """Texts that end a turn, besides the stop tokens."""
@@ -49,7 +53,7 @@ class Environment:
         return example.prompt
 
     def step(self, message: dict[str, str]) -> Feedback:
-        """`message["content"]` is what the policy wrote in this turn."""
+        """The `Feedback` on a turn. `message["content"]` is what the policy wrote in it."""
         raise NotImplementedError
 
     def resume(self, messages: Sequence[dict[str, str]]) -> None:
@@ -73,6 +77,10 @@ def awaited(result: Any) -> Any:
 
 
 class ArrayFeedback(NamedTuple):
+    """An `ArrayEnvironment`'s reply to a turn: the tokens that the policy sees next, a reward, and whether the episode
+    is over.
+    """
+
     tokens: Int[Array, "W"]
     """The observation, padded to one width. It has at least one token."""
     length: ArrayLike
@@ -81,14 +89,16 @@ class ArrayFeedback(NamedTuple):
 
 
 class ArrayEnvironment:
-    """Pure functions for one episode, which run inside the jitted sampler. A stop token ends a turn."""
+    """An environment of pure functions for one episode, which run in the jitted sampler. A stop token ends a turn."""
 
     def reset(self, prompt: Prompts) -> Any:
-        """The first state, a pytree. `prompt` is one row of the batch."""
+        """An episode's first state, a pytree. `prompt` is one row of the batch."""
         return ()
 
     def step(self, state: Any, tokens: Int[Array, "T"], turn: Bool[Array, "T"]) -> tuple[Any, ArrayFeedback]:
-        """`tokens` is the episode so far, in which `turn` marks what the policy has just written."""
+        """The next state, and the feedback on a turn. `tokens` is the episode so far, in which `turn` marks what the
+        policy has just written.
+        """
         raise NotImplementedError
 
 
@@ -112,4 +122,5 @@ class Episodes:
 
     @property
     def on_host(self) -> bool:
+        """Whether the environment runs in Python, and not inside the jitted sampler."""
         return isinstance(self.environment, Environment)

@@ -100,6 +100,7 @@ class Player:
     def __call__(
         self, params: Params, prompts: Prompts, examples: Sequence[Example], key: Array, version: int = 0
     ) -> Rollout:
+        """Plays the episodes, and returns them as a `Rollout`. `examples` is what `prompts.ids` index."""
         sampling, prompts = self._slots.sampling, jax.device_get(prompts)
         starts = openings(prompts, examples, self._slots.policy.tokenizer, Formatting(), self._episodes)
         played = self.play(params, [x for x in starts for _ in range(sampling.group_size)], key, prompts.tokens.shape)

@@ -34,10 +34,22 @@ def sample(
     A token's random draw depends only on `key`, the prompt's row, the response's number and the token's position.
 
     Args:
+        policy: the model.
+        params: its weights.
+        prompts: a batch of them, as `data.encode` makes it.
+        key: a random key.
+        sampling: the number of responses, their length and the temperature.
         budget: a token limit for each response, below `max_new_tokens`; 0 leaves the response out.
         version: recorded with each token, to say which weights wrote it.
         greedy: how many of each group's last responses always take the likeliest token.
         episodes: an `ArrayEnvironment` that replies to each stop token.
+
+    Example:
+        >>> policy, params = jrl.models.load("HuggingFaceTB/SmolLM2-135M-Instruct")
+        >>> prompts = jrl.data.encode(policy.tokenizer, jrl.envs.arithmetic(2))
+        >>> rollout = jrl.rollout.sample(policy, params, prompts, jax.random.key(0), jrl.Sampling(4, 8))
+        >>> [len(group) for group in jrl.rollout.completions(policy.tokenizer, rollout)]
+        [4, 4]
     """
     chex.assert_rank([prompts.tokens, prompts.length], [2, 1])
     sampling.check(policy.tokenizer.vocab_size)

@@ -16,13 +16,22 @@ from jaxrl_llm.errors import require
 
 @dataclass(frozen=True)
 class Sampling:
+    """How responses are sampled.
+
+    Example:
+        >>> sampling = jrl.Sampling(group_size=16, max_new_tokens=2048, temperature=0.8)
+    """
+
     group_size: int = 8
+    """How many responses each prompt gets."""
     max_new_tokens: int = 256
+    """The most tokens in a response."""
     temperature: float = 1.0
-    """0 is greedy."""
+    """What the logits are divided by. 0 always takes the likeliest token."""
     top_k: int = 0
-    """0 is off. Like `top_p` it biases training, unless `replay_cutoff` is on."""
+    """Draws from only the k likeliest tokens; 0 is off. It biases training, unless `replay_cutoff` is on."""
     top_p: float = 1.0
+    """Draws from only the likeliest tokens that have this probability together; 1 is off. It biases likewise."""
     stop_ids: tuple[int, ...] = ()
     """Tokens that end a response, besides the model's own."""
     slots: int | None = None

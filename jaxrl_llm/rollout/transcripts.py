@@ -18,7 +18,7 @@ from jaxrl_llm.types import Origin, Stop
 
 @dataclass(frozen=True)
 class Role:
-    """A part that a model plays. Roles may share a model."""
+    """One agent in self-play or in a team, and the model that plays it. Roles may share a model."""
 
     name: str = "agent"
     model: Model = POLICY
@@ -29,6 +29,7 @@ class Role:
 
     @property
     def is_trained(self) -> bool:
+        """Whether the role's episodes are trained on."""
         return self.learns and self.model.trained
 
     def __post_init__(self) -> None:
@@ -45,6 +46,8 @@ AGENT = Role()
 
 @dataclass(frozen=True)
 class Turn:
+    """What the model wrote in one turn of an episode, and the environment's reply."""
+
     tokenizer: Tokenizer = field(repr=False)
     tokens: tuple[int, ...] = ()
     logprobs: tuple[float, ...] = ()
@@ -67,11 +70,12 @@ class Turn:
 
     @property
     def text(self) -> str:
+        """What the model wrote in this turn."""
         return self.tokenizer.decode(self.tokens)
 
     @property
     def seen(self) -> str:
-        """The observation's text."""
+        """The text of the observation that followed this turn."""
         return self.tokenizer.decode(self.observation)
 
     def token_at(self, character: int) -> int:
@@ -80,11 +84,14 @@ class Turn:
         return bisect.bisect_right(sizes, character, key=lambda size: len(self.tokenizer.decode(self.tokens[:size])))
 
     def noting(self, **notes: float | Sequence[float]) -> "Turn":
+        """The turn with notes added. Parts find them with `batch.note(name)`."""
         return replace(self, notes={**self.notes, **notes})
 
 
 @dataclass(frozen=True, eq=False)
 class Episode:
+    """A prompt and the turns that followed it, as a strategy handles them."""
+
     row: int
     """The place, in the step's batch, of the prompt that it stems from."""
     prompt: tuple[int, ...]
@@ -109,7 +116,7 @@ class Episode:
 
     @property
     def tokens(self) -> tuple[int, ...]:
-        """All that follows the prompt, observations included."""
+        """All the tokens after the prompt, observations included."""
         return tuple(token for turn in self.turns for token in turn.tokens + turn.observation)
 
     @property
@@ -119,6 +126,7 @@ class Episode:
 
     @property
     def transcript(self) -> str:
+        """The text after the prompt: each turn, and the observation that followed it."""
         return "".join(turn.text + turn.seen for turn in self.turns)
 
     @property
@@ -135,20 +143,23 @@ class Episode:
         return tokenizer.placed(images_of(self.shown), self.prompt)
 
     def rewarded(self, reward: float) -> "Episode":
-        """The episode with this as its whole reward."""
+        """The episode with this number as its whole reward."""
         require(not math.isinf(reward), "A strategy gave an infinite reward. Give a finite one, or NaN for unscored.")
         return replace(self, reward=float(reward), has_own_reward=True)
 
     def with_turns(self, turns: Sequence[Turn], stop: Stop = Stop.ABSENT) -> "Episode":
-        """With other tokens, and so not yet scored."""
+        """The episode with other turns. It is then unscored again."""
         blank: dict[str, Any] = dict(reward=math.nan, outcome=math.nan, components=None, has_own_reward=False)
         return replace(self, turns=tuple(turns), stop=stop, **blank)
 
     def before_turn(self, number: int) -> "Episode":
+        """The episode cut off before the turn with this number, counting from 0."""
         return self if number >= len(self.turns) else self.with_turns(self.turns[:number])
 
     def before_token(self, place: int) -> "Episode":
-        """Counting in `tokens`. An observation is kept whole if the cut is after its turn's last token."""
+        """The episode cut off before a position in its `tokens`. An observation is kept whole if the cut is after its
+        turn's last token.
+        """
         for number, turn in enumerate(self.turns):
             if place < len(turn.tokens):
                 start = Turn(turn.tokenizer, turn.tokens[:place], turn.logprobs[:place])
@@ -158,6 +169,6 @@ class Episode:
         return self
 
     def noting(self, **notes: Sequence[float]) -> "Episode":
-        """With notes that have one number for each turn."""
+        """The episode with notes added, each of which has one number for each turn."""
         turns = [turn.noting(**{name: x[n] for name, x in notes.items()}) for n, turn in enumerate(self.turns)]
         return replace(self, turns=tuple(turns))

@@ -7,9 +7,8 @@ from dataclasses import replace
 from typing import Any, NamedTuple, Protocol
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 
+from jaxrl_llm import masked
 from jaxrl_llm.core.phases import Phases
 from jaxrl_llm.core.scored import Scored
 from jaxrl_llm.core.state import TrainState, lay_out, own_weights
@@ -47,7 +46,7 @@ class Local:
 
     def _learn(self, state: TrainState, scored: Scored) -> Updated:
         state, batch = self._phases.prepare_pool(state, scored)
-        advantages = None if batch.advantages is None else jnp.where(batch.mask, batch.advantages, 0)
+        advantages = None if batch.advantages is None else masked.per_token(batch.advantages, batch.mask)
         state, metrics = self._phases.update(state, batch, scored.metrics)
         return Updated(state, metrics, self._phases.policy.layout.constrain(advantages))
 
@@ -101,7 +100,9 @@ class Placed:
         }
         metrics = _joined(metrics, *hosts.awaited([own_metrics for _, own_metrics in others.values()]))
         models = state.models | local.models | {name: model for name, (model, _) in others.items()}
-        advantages = None if batch.advantages is None else np.where(batch.mask, batch.advantages, 0)
+        advantages = (
+            None if batch.advantages is None else hosts.computed_alone(masked.per_token, batch.advantages, batch.mask)
+        )
         return Updated(replace(local, models=models), metrics, advantages)
 
     def _prepared(self, state: TrainState, scored: Scored) -> tuple[TrainState, Batch]:

@@ -23,7 +23,7 @@ _INSTALL = (
 
 
 def python_command(*arguments: str) -> list[str]:
-    """This Python, with its installed packages and none of its settings."""
+    """The command that runs this Python in the sandbox, with its installed packages and none of its settings."""
     return [os.path.realpath(sys.executable), "-S", "-s", "-B", *arguments]
 
 

@@ -27,6 +27,8 @@ _OWN_PROCESSES = 2  # bubblewrap's.
 
 
 class Ending(enum.Enum):
+    """How a program in the sandbox came to its end."""
+
     EXITED = enum.auto()
     TIME_LIMIT = enum.auto()
     MEMORY_LIMIT = enum.auto()
@@ -39,6 +41,8 @@ class Ending(enum.Enum):
 
 @dataclass(frozen=True)
 class Result:
+    """What a program in the sandbox printed, and how it ended."""
+
     ending: Ending
     status: int
     stdout: str
@@ -46,12 +50,15 @@ class Result:
 
     @property
     def succeeded(self) -> bool:
+        """Whether the program exited by itself, with the status 0."""
         return self.ending is Ending.EXITED and self.status == 0
 
 
 @dataclass(frozen=True)
 class Sandbox:
-    """A program has no network and none of the user's files or variables. It can read the system's and Python's."""
+    """Runs untrusted programs. They have no network and none of the user's files or variables, and can read the
+    system's and Python's files.
+    """
 
     timeout_s: float = 10.0
     memory_mb: int = 1024

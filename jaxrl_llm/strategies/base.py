@@ -21,7 +21,9 @@ STRATEGY = "strategy"
 
 @dataclass(frozen=True, eq=False)
 class Strategy(Part):
-    """`strategy(game) -> groups`: lists of episodes that share a prompt. It must do the same on every host."""
+    """A Python function `strategy(game) -> groups` that decides which episodes a step plays. A group is a list of
+    episodes that share a prompt. It must do the same on every host.
+    """
 
     role: str = "strategy"
     roles: tuple[Role, ...] = (AGENT,)
@@ -72,5 +74,5 @@ def strategy(*roles: Role, **declarations: Any) -> Callable[[Callable[["Game"], 
 
 @strategy()
 def independent(game: "Game") -> Groups:
-    """`group_size` episodes from each prompt."""
+    """The plain strategy: `group_size` independent episodes from each prompt."""
     return game.groups(game.starts)

@@ -19,7 +19,8 @@ _CONTINUER = Role("continuer")
 
 @recorded
 def more_for_hard(most: int = 64, weighted: bool = True, standardised: bool = False) -> Strategy:
-    """DARS's. A group of G with a pass rate p below 1/2 gains ceil(G (w h(1/2) - h(p)) / h(p)) episodes, up to `most`.
+    """DARS's strategy. A group of G with a pass rate p below 1/2 gains ceil(G (w h(1/2) - h(p)) / h(p)) episodes, up to
+    `most`.
 
     h(p) = 2 p (1 - p), or 2 sqrt(p (1 - p)) for `standardised` advantages, and w = 2 (1 - p) if `weighted`, else 1.
     A p of 0 counts as 1 / (2 G).
@@ -55,8 +56,9 @@ def from_best_lines(
     most: int = 4,
     separator: str = "\n",
 ) -> Strategy:
-    """ReST-GRPO's. If a group's rewards have a std of at least `spread` and its best has `reward`, further groups go on
-    from that episode's first n lines, as the role "continuer". Those lines are scored with the rest, but carry no loss.
+    """ReST-GRPO's strategy. If a group's rewards have a std of at least `spread` and its best has `reward`, further
+    groups go on from that episode's first n lines, as the role "continuer". Those lines are scored with the rest, but
+    carry no loss.
 
     ceil(share * lines) different n are drawn, but at most `most`, each with the weight decay^(n - 1). A line
     ends with a token that holds the `separator`.

@@ -25,6 +25,8 @@ from jaxrl_llm.workers import in_parallel
 
 @dataclass
 class Game:
+    """A strategy's handle on one step: the step's prompts, and the means to play and score episodes from them."""
+
     starts: list[Episode]
     """One for each of the step's prompts, not yet begun."""
     group_size: int
@@ -87,7 +89,7 @@ class Game:
     def groups(
         self, starts: Sequence[Episode], size: int | None = None, scored: bool = False, **manner: Any
     ) -> list[list[Episode]]:
-        """`size` branches from each of `starts`; by default `group_size`."""
+        """Plays `size` episodes from each of `starts`, by default `group_size`, and returns a group for each."""
         size = size or self.group_size
         played = self.play([x for x in starts for _ in range(size)], **manner)
         played = self.score(played) if scored else played
@@ -105,13 +107,15 @@ class Game:
         ]
 
     def told(self, start: Episode, text: str) -> Episode:
-        """`start` with `text` as its one turn, for a loss to imitate."""
+        """The episode `start` with `text` as its one turn, for a loss to imitate."""
         tokens = tuple(encode_response(self.tokenizer, "", text)[0])
         turn = Turn(self.tokenizer, tokens, (0.0,) * len(tokens), is_open=False)
         return replace(start.with_turns([turn], Stop.FINISHED), origin=Origin.DATA).rewarded(1)
 
     def map(self, function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
-        """For work that waits or may vary, as in a sandbox: hosts share it out, and all get the results as JSON."""
+        """Applies a function that waits or may vary, as in a sandbox, to some items. Hosts share them out, and all get
+        the results as JSON.
+        """
         count = jax.process_count()
         with hosts.together("running the strategy"):
             own = in_parallel(function, items[jax.process_index() :: count])

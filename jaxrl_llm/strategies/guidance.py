@@ -25,7 +25,8 @@ def best_of(group: Sequence[Episode]) -> Episode:
 
 @recorded
 def growing_hints(shares: Sequence[float] = (0.25, 0.5, 0.75), template: str = _OPENING, after: int = 0) -> Strategy:
-    """GHPO's. While a group fails, it is sampled anew with the next of these `shares` of the solution in its prompt.
+    """GHPO's strategy. While a group fails, it is sampled anew with the next of these `shares` of the solution in its
+    prompt.
 
     The last group is trained on under its own prompt, hint and all. Hints start `after` this many steps.
     """

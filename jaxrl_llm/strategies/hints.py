@@ -59,7 +59,7 @@ def checked(template: str, *fields: str) -> str:
 
 @recorded
 def expert_solution(template: str = _EXPERT) -> Hint:
-    """EGSR's: the row's `{solution}` and `{answer}`. A row without a solution gets no hint."""
+    """EGSR's hint: the row's `{solution}` and `{answer}`. A row without a solution gets no hint."""
     checked(template, "solution", "answer")
 
     def one(attempt: Episode) -> str:
@@ -71,7 +71,7 @@ def expert_solution(template: str = _EXPERT) -> Hint:
 
 @recorded
 def verdict_with_gold(template: str = _VERDICT) -> Hint:
-    """Critique-GRPO's simplest: the `{attempt}`, its `{verdict}`, and the gold `{answer}`, if the row has one."""
+    """Critique-GRPO's simplest critique: the `{attempt}`, its `{verdict}`, and the gold `{answer}`, if there is one."""
     checked(template, "attempt", "verdict", "answer")
 
     def one(x: Episode) -> str:
@@ -89,7 +89,8 @@ def written_hint(
     column: str = "hint",
     max_tokens: int = 128,
 ) -> Hint:
-    """Guide's: the row's `column`, or else `model`'s reply to a `request` with `{problem}`, `{solution}`, `{attempt}`.
+    """Guide's hint: the row's `column`, or else `model`'s reply to a `request` with `{problem}`, `{solution}`,
+    `{attempt}`.
 
     Nothing checks that the reply keeps the answer back.
     """
@@ -113,5 +114,7 @@ def written_hint(
 
 @recorded
 def written_review(model: Named = None, max_tokens: int = 256) -> Hint:
-    """Agent-RLVR's: from the attempt's whole transcript and the solution, `model` writes a plan and what went wrong."""
+    """Agent-RLVR's hint: from the attempt's whole transcript and the solution, `model` writes a plan and what went
+    wrong.
+    """
     return written_hint(model, _REVIEW, "\n\nGuidance: {hint}", "", max_tokens)

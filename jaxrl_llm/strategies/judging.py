@@ -37,7 +37,8 @@ def generate_and_verify(
     max_steps: int = 8,
     model: Model = _VERIFIER,
 ) -> Strategy:
-    """Tango's. The "verifier" marks each of the T steps of the "generator"'s responses, and then the final answer.
+    """Tango's strategy. The "verifier" marks each of the T steps of the "generator"'s responses, and then the final
+    answer.
 
     A step earns +-1 / T, standardised over all steps of its group, and the note `"process"` sums that from a token's
     step onward. It is 0 if the marks cannot be read. For the first `warm_up` steps and then every `verifier_every`, the
@@ -93,7 +94,8 @@ def _marking(game: Game, episode: Episode, cuts: Sequence[int]) -> Question:
 
 @recorded
 def solve_judge_revise() -> Strategy:
-    """SPARK's. The "solver"'s scored groups give the same model three more tasks, each with a group of its own.
+    """SPARK's strategy. The "solver"'s scored groups give the same model three more tasks, each with a group of its
+    own.
 
     As the "judge" it says whether one response is right, and in a mixed group which of a right and a wrong one is
     better; it earns 1 for the truth. The first kind takes right and wrong responses in turn, where a group has them.

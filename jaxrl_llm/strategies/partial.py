@@ -14,7 +14,8 @@ from jaxrl_llm.types import Prompts
 
 @recorded
 def partial_rollouts(tokens: int = 256, lag: int = 3) -> Strategy:
-    """Kimi k1.5's. A step samples `tokens` more of each episode, and those that have not ended go on in the next.
+    """Kimi k1.5's strategy. A step samples `tokens` more of each episode, and those that have not ended go on in the
+    next.
 
     A group is trained on when all its episodes have ended, the oldest first, and at most a batch of them in a step.
     One that has waited for `lag` steps is played to its end. If no group is ready, all get another `tokens`.

@@ -33,7 +33,8 @@ _VALIDATE = "{question}\n\n{transcript}\n\nIs the last query right? Say Yes or N
 def rewrite_select_answer(
     corpus: str = "", url: str = "", queries: int = 4, passages: int = 3, words: int = 20
 ) -> Strategy:
-    """MMOA-RAG's. A "rewriter" writes queries, a "selector" picks among what they find, and a "generator" answers.
+    """MMOA-RAG's strategy. A "rewriter" writes queries, a "selector" picks among what they find, and a "generator"
+    answers.
 
     All three earn the generator's reward, less 0.5 for over `queries` queries, 1 for a selection that is malformed or
     repeats itself, and 0.5 for an answer of over `words` words.
@@ -81,7 +82,8 @@ def rewrite_select_answer(
 
 @recorded
 def manage_and_answer(turns: int = 5, answers: int = 2, manager: Model = POLICY) -> Strategy:
-    """Memory-R1's. A "manager" reads a row's `documents` in `turns` parts, and adds, updates and deletes memories.
+    """Memory-R1's strategy. A "manager" reads a row's `documents` in `turns` parts, and adds, updates and deletes
+    memories.
 
     It never sees the question. An "answerer" gets that and the memories, `answers` times; the manager earns their mean.
     """
@@ -108,7 +110,7 @@ def manage_and_answer(turns: int = 5, answers: int = 2, manager: Model = POLICY)
 
 @recorded
 def ground_query_validate(path: str = "", candidates: int = 4) -> Strategy:
-    """MARS-SQL's. A "grounder" names the tables, and earns their F1 with those of the gold query.
+    """MARS-SQL's strategy. A "grounder" names the tables, and earns their F1 with those of the gold query.
 
     A "generator" sees the tables that the first grounder named, and tries queries. A "validator" is told whether each
     was right. In evaluation it picks, of `candidates`, the one to which it most probably says Yes.

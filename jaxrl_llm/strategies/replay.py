@@ -22,8 +22,8 @@ from jaxrl_llm.types import Batch, Origin
 def success_replay(
     kept: int = 8, success: float = 0.1, mean: float = 0.2, spread: float = 0.05, memory_bytes: int = 2**24
 ) -> Strategy:
-    """ARPO's. If a group's rewards have a mean below `mean` and a std below `spread`, its first episode gives way to
-    one of the latest `kept` on that problem whose reward was above `success`.
+    """ARPO's strategy. If a group's rewards have a mean below `mean` and a std below `spread`, its first episode gives
+    way to one of the latest `kept` on that problem whose reward was above `success`.
 
     When `memory_bytes` are full, the problem whose last success is longest ago is forgotten.
     """
@@ -53,7 +53,8 @@ def success_replay(
 
 @recorded
 def recomposed(share: float = 0.8, horizon: int = 500, floor: float = 0.2) -> Strategy:
-    """RoRecomp's. A step trains on the shortest `share` of a group's right episodes and the longest of its wrong ones.
+    """RoRecomp's strategy. A step trains on the shortest `share` of a group's right episodes and the longest of its
+    wrong ones.
 
     The others wait, with the z-score that they had in their whole group as the note "advantage". Once a batch of
     groups has some waiting, those join a step with the chance max(floor, (1 + cos(pi step / horizon)) / 2). Of more

@@ -28,7 +28,7 @@ _REFLECT = (
 
 @recorded
 def reflect_and_retry() -> Strategy:
-    """R3L's. Half of a group is sampled. The model reflects on each, and retries from the turn that it names.
+    """R3L's strategy. Half of a group is sampled. The model reflects on each, and retries from the turn that it names.
 
     The retry joins the group without the advice, and the turns before that one carry no loss in either. If it is right,
     and better or shorter, the reflection and the retry with its advice are also kept, as "reflector" and "advised".
@@ -69,7 +69,8 @@ def _plan(text: str, turns: int) -> tuple[int, str] | None:
 
 @recorded
 def rolled_back(retries: int = 3, similarity: float = 0.5, share: float = 1.0) -> Strategy:
-    """CLEANER's. When a call works after up to `retries` that failed, those are erased and the episode goes on.
+    """CLEANER's strategy. When a call works after up to `retries` that failed, those are erased and the episode goes
+    on.
 
     If the first failed call and the fixed one are at least `similarity` alike, the first's reasoning is kept with the
     fixed call; otherwise the whole turn is replaced. Only a `share` of the episodes is treated.

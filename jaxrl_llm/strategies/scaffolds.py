@@ -55,7 +55,7 @@ def with_rubrics() -> Preparation:
 def rubric_scaffold(
     horizon: int = 500, midpoint: float = 0.2, steepness: float = 125.0, template: str = _SCAFFOLD
 ) -> Strategy:
-    """RuscaRL's. Episode i of G is guided by round(K u) of the K criteria, drawn at random.
+    """RuscaRL's strategy. Episode i of G is guided by round(K u) of the K criteria, drawn at random.
 
     u = (G - 1 - i) / (G - 1) * sigmoid(-steepness (z - midpoint)), where z runs from 0 to 1 over `horizon` steps.
     """

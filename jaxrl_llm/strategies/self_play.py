@@ -33,7 +33,8 @@ def pass_rate(group: Sequence[Episode]) -> float:
 
 @recorded
 def propose_and_search(distractors: int = 4, rejected: float = 0.0, balanced: bool = False) -> Strategy:
-    """Search Self-play's. For each row's answer the "proposer" searches and writes a question for the "solver".
+    """Search Self-play's strategy. For each row's answer the "proposer" searches and writes a question for the
+    "solver".
 
     It is accepted if the model can answer it from what the proposer found, mixed with `distractors` lines that others
     found. The proposer then earns 1 - p, or if `balanced` 4 p (1 - p), where p is the solver's pass rate. Otherwise it
@@ -84,7 +85,7 @@ def _passages(episode: Episode) -> list[str]:
 
 @recorded
 def pioneer_and_observer(swap_every: int = 5, partner: Model = _PARTNER) -> Strategy:
-    """CORY's. One of the policy and its `partner` answers, and then the other, who has seen that answer.
+    """CORY's strategy. One of the policy and its `partner` answers, and then the other, who has seen that answer.
 
     Both earn the sum of the two rewards. They change places every `swap_every` steps.
     """

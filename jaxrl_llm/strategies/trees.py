@@ -26,7 +26,7 @@ _CANDIDATE = Role("candidate")
 
 @recorded
 def turn_tree(kept: int = 2) -> Strategy:
-    """TreePS-RAG's. At each turn a prompt's open branches share `group_size` children.
+    """TreePS-RAG's strategy. At each turn a prompt's open branches share `group_size` children.
 
     Of a parent's children that go on, `kept` stay: one of each cluster by the overlap of their observations' lines.
     The note `"advantage"` is (2 V - V of the root - V of the parent) / sqrt(leaves below), where V is the mean reward
@@ -94,7 +94,8 @@ def lookahead_tree(
     distance: float = 0.4,
     lookaheads: Sequence[int] = (20, 30, 50),
 ) -> Strategy:
-    """LATR's. Branches take the likeliest token, and fork at any other above `probability` and within `gap` of it.
+    """LATR's strategy. Branches take the likeliest token, and fork at any other above `probability` and within `gap` of
+    it.
 
     A fork is pruned if, after any of `lookaheads` tokens, its edit distance from its parent is below `distance` a
     token. Once there are `share` of `group_size` branches they go on by sampling, and plain samples fill the group.
@@ -176,7 +177,7 @@ def edit_distance(first: Sequence[int], second: Sequence[int]) -> int:
 
 @recorded
 def turn_candidates(count: int = 16) -> Strategy:
-    """SWEET-RL's. Besides the usual group, `count` other actions for each turn of its first episode.
+    """SWEET-RL's strategy. Besides the usual group, `count` other actions for each turn of its first episode.
 
     They have the role "candidate" and the reward 0. The environment never sees them, and only they carry loss.
     """

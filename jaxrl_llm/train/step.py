@@ -148,7 +148,7 @@ def make_step(
     formatting: Formatting | None = None,
     places: Mapping[str, Mesh | str] | None = None,
 ) -> Step:
-    """A training step: `state = step.init(params, key)`, then `state, metrics = jax.jit(step)(state, prompts)`.
+    """Builds a training step, which samples responses, scores them, and updates the weights once on them.
 
     With jitted rewards the step is pure. It is then one XLA program, and runs under `lax.scan` and `jax.vmap`. With a
     host reward call `step(state, prompts, examples)` unjitted, where `examples` is what `prompts.ids` index.
@@ -156,11 +156,25 @@ def make_step(
     What `sampling` and `microbatching` leave open is chosen from the model and the devices' memory.
 
     Args:
-        reward: an offline algorithm does not use it, nor `sampling`.
+        policy: the model to train.
+        algorithm: a recipe's, or your own.
+        reward: a `Reward`, or an array function of a `Rollout`. An offline algorithm uses neither it nor `sampling`.
+        optimizer: any of optax's.
+        sampling: the number of responses to a prompt, their length and the temperature.
+        microbatching: how the update is cut up to fit the devices.
         models: by name, those of the algorithm's and the reward's other models that are neither copies of the policy
             nor loaded from their `source`.
         formatting: the one that the prompts were encoded with, for those that a strategy makes.
         places: by name, a mesh of its own or "host" for a model that is kept apart. The step is then not pure.
+
+    Example:
+        >>> policy, params = jrl.models.load("HuggingFaceTB/SmolLM2-135M-Instruct")
+        >>> reward = jrl.rewards.last_number(policy.tokenizer)
+        >>> step = jrl.make_step(policy, jrl.recipes.grpo(), reward, optax.adamw(1e-5), jrl.Sampling(4, 8))
+        >>> prompts = jrl.data.encode(policy.tokenizer, jrl.envs.arithmetic(2))
+        >>> state, metrics = jax.jit(step)(step.init(params, jax.random.key(0)), prompts)
+        >>> int(state.step), 0 <= float(metrics["reward/mean"]) <= 1
+        (1, True)
     """
     sampling = sampling or Sampling()
     check_sampling(algorithm, sampling)

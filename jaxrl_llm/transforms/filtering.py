@@ -19,7 +19,9 @@ _Buffer = tuple[Prompts, Array]
 
 @recorded
 def keep(selection: Callable[[Batch], Array]) -> Transform:
-    """Leaves all other responses out of the baselines that follow, and out of the loss."""
+    """Keeps the responses that a selection marks. All others are left out of the baselines that follow, and out of the
+    loss.
+    """
     return Transform.using(Part.of(selection, "selection"))(lambda batch: batch.only(selection(batch)))
 
 

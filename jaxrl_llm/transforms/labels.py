@@ -14,7 +14,7 @@ from jaxrl_llm.types import Batch
 
 @recorded
 def given_step_labels() -> Transform:
-    """The data's, from `completions` and `labels`."""
+    """The data's own labels for steps, from its columns `completions` and `labels`."""
     refuses = {traits.SAMPLES: "only the data's responses have labels. Use `estimated_step_labels()`."}
 
     @Transform.using(traits=(traits.STEP_LABELS,), refuses=refuses)
@@ -32,7 +32,9 @@ def given_step_labels() -> Transform:
 
 @recorded
 def estimated_step_labels(soft: bool = False, best_of: int = 1) -> Transform:
-    """1 if any continuation from the step's end was right. With `soft`, 1 - (1 - their share)^best_of."""
+    """Monte Carlo labels for steps: 1 if any continuation from the step's end was right. With `soft`, 1 - (1 - their
+    share)^best_of.
+    """
     require(best_of >= 1 and (soft or best_of == 1), f"best_of must be 1, or with soft labels more, not {best_of}.")
     requires = {traits.STEP_VALUES: "its labels come from them. Use the strategy `monte_carlo(outcomes=true)`."}
 

@@ -19,7 +19,7 @@ _GRID = 16
 
 @recorded
 def overlong_penalty(share: float = 0.2, factor: float = 1.0) -> Transform:
-    """DAPO's: a penalty that rises linearly from 0 to `factor` over the last `share` of `max_new_tokens`."""
+    """DAPO's length penalty, which rises linearly from 0 to `factor` over the last `share` of `max_new_tokens`."""
     require(0 < share <= 1, f"The overlong share must be above 0 and at most 1, but it is {share}.")
 
     @Transform.using(traits=_SHAPES, requires=_NEEDS_LIMIT)
@@ -31,7 +31,9 @@ def overlong_penalty(share: float = 0.2, factor: float = 1.0) -> Transform:
 
 @recorded
 def relative_length(coef: Coefficient = 1.0) -> Transform:
-    """Kimi k1.5's: coef * u, from 0.5 for a group's shortest response to -0.5 for its longest; min(u, 0) if wrong."""
+    """Kimi k1.5's length reward: coef * u, where u runs from 0.5 for a group's shortest response to -0.5 for its
+    longest. A wrong one gets min(u, 0).
+    """
     scale = coefficient(coef, "The length reward's coefficient")
 
     @Transform.using(scale, traits=_SHAPES, group_size=2)
@@ -49,7 +51,8 @@ def relative_length(coef: Coefficient = 1.0) -> Transform:
 def cosine_length(
     right: Sequence[float] = (1.0, 0.5), wrong: Sequence[float] = (-1.0, -0.5), overflow: float | None = None
 ) -> Transform:
-    """Half a cosine from the first value at length 0 to the second at the limit; `overflow` if it was cut off.
+    """A length-dependent reward: half a cosine from the first value at length 0 to the second at the limit, and
+    `overflow` if the response was cut off.
 
     "Demystifying Long Chain-of-Thought Reasoning in LLMs", with TRL's defaults.
     """

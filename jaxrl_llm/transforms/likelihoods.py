@@ -137,7 +137,7 @@ def information_gain() -> Transform:
 
 @recorded
 def spread_filter(share: float = 0.5, decay: float = 0.99) -> Transform:
-    """RLPR's: from step 11 on, drops groups whose rewards' deviation is below `share` of its moving average."""
+    """RLPR's filter: from step 11 on, drops groups whose rewards' deviation is below `share` of its moving average."""
 
     def transform(batch: Batch, usual: Array) -> tuple[Batch, Array]:
         reward, step = batch.need("reward"), batch.need("step")

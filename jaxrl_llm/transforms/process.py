@@ -26,7 +26,7 @@ _SHAPES = (traits.SHAPED,)
 
 @recorded
 def step_scores(model: Model = PRM, separator: str = "\n") -> Part:
-    """q is the sigmoid of `model`'s score at the step's last token. With no `separator`, steps are turns."""
+    """Scores each step by the sigmoid of `model`'s score at its last token. With no `separator`, steps are turns."""
     name, split = f"score/{model.name}", (split_steps(separator),) if separator else ()
 
     @Part.using(role="step scores", reads={name: readouts.of(readouts.score, model)}, transforms=split)
@@ -38,7 +38,9 @@ def step_scores(model: Model = PRM, separator: str = "\n") -> Part:
 
 @recorded
 def component_scores(name: str) -> Part:
-    """All steps get the value of this component of the reward, such as a judge's opinion of the reasoning."""
+    """Step scores in which all steps get the value of one component of the reward, such as a judge's opinion of the
+    reasoning.
+    """
 
     @Part.using(role="step scores")
     def scores(batch: Batch) -> Array:
@@ -59,7 +61,8 @@ def clipped_delta(
     clip: bool = True,
     delta: bool = True,
 ) -> Transform:
-    """Clip: q becomes min(q - threshold, 0), by default with the group's mean q. Delta: step t earns q_t - q_(t+1).
+    """Turns step scores q into rewards. Clip: q becomes min(q - threshold, 0), by default with the group's mean q.
+    Delta: step t earns q_t - q_(t+1).
 
     For Delta the last step's q counts as 0, so the return from a step is its q, and adding steps earns nothing.
     """
@@ -94,7 +97,8 @@ def renormalised(scores: StepScores = BY_PRM) -> Transform:
 
 @recorded
 def trust_weighted(scores: StepScores = BY_PRM, coef: Coefficient = 0.3) -> Transform:
-    """Trust-GRPO: adds coef * trust * a response's mean q, in groups with right and wrong responses.
+    """Trust-GRPO's reward: adds coef * trust * a response's mean step score, in groups with both right and wrong
+    responses.
 
     trust = exp(min(0, the mean for the group's right responses - that for its wrong ones)).
     """
@@ -113,7 +117,9 @@ def trust_weighted(scores: StepScores = BY_PRM, coef: Coefficient = 0.3) -> Tran
 
 @recorded
 def flaw_penalty(scores: StepScores = BY_PRM, penalty: float = 1.0, threshold: float = 0.5) -> Transform:
-    """FAPO: -1 if wrong; 1 if right, less `penalty` if a step has q below `threshold`. Wrong responses need no q."""
+    """FAPO's reward: -1 if wrong; 1 if right, less `penalty` if a step's score is below `threshold`. Wrong responses
+    need no step scores.
+    """
 
     @Transform.using(Part.of(scores, "step scores"), traits=_SHAPES)
     def transform(batch: Batch) -> Batch:
@@ -127,7 +133,7 @@ def flaw_penalty(scores: StepScores = BY_PRM, penalty: float = 1.0, threshold: f
 
 @recorded
 def process_mix(scores: StepScores = BY_PRM, weight: Coefficient = 0.5) -> Transform:
-    """The outcome's share becomes weight * a response's mean q + (1 - weight) * the outcome."""
+    """Makes the outcome's share of the reward weight * a response's mean step score + (1 - weight) * the outcome."""
     share = coefficient(weight, "The process reward's weight")
 
     @Transform.using(Part.of(scores, "step scores"), share, traits=_SHAPES)

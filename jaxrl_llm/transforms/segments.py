@@ -20,14 +20,14 @@ _BASE = 0x01000193
 
 @recorded
 def split_every(tokens: int = 256) -> Transform:
-    """Segments of a fixed number of tokens."""
+    """Splits responses into segments of a fixed number of tokens."""
     require(tokens >= 1, f"A segment must have at least 1 token, not {tokens}.")
     return Transform(lambda batch: replace(batch, segments=_before(batch.mask) // tokens))
 
 
 @recorded
 def split_after(text: str = "\n") -> Transform:
-    """A segment ends with each token that completes `text`."""
+    """Splits responses into segments, each of which ends with a token that completes `text`."""
     require(isinstance(text, str) and bool(text), f"Segments need some text to end at, not {text!r}.")
 
     def transform(batch: Batch, model: Probe) -> Batch:

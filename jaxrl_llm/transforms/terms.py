@@ -50,7 +50,9 @@ def replace_outcome(batch: Batch, name: str, values: Float[Array, "B G"]) -> Bat
 
 @recorded
 def kl_reward(coef: Coefficient, estimator: Callable[[Array], Array] = losses.k1) -> Transform:
-    """Each token's reward gains -coef * estimator(old - reference log-probability), which has no gradient."""
+    """A KL penalty in the reward: each token's gains -coef * estimator(old - reference log-probability), which has no
+    gradient.
+    """
     scale = coefficient(coef, "kl_coef")
     requires = {traits.SAMPLES: "only on those does a reward estimate the KL. Put the penalty in the loss."}
 

@@ -52,7 +52,8 @@ def hypervolume_scaled(floors: Mapping[str, float], every: int = 10) -> Transfor
 
 @recorded
 def gradient_weighted(objectives: Sequence[str], learning_rate: float = 1e-6, damping: float = 1e-5) -> Transform:
-    """The reward becomes the sum of w_k r_k, after w = softmax(log w + learning_rate I / damping).
+    """Makes the reward the sum of w_k r_k over its components, with weights that follow each one's influence I on the
+    gradient: w = softmax(log w + learning_rate I / damping).
 
     I_k = <g_k, the sum of all g>, with g_k GRPO's gradient for objective k alone. That takes one more gradient for each
     objective, and holds them all; the paper takes them on a few layers.

@@ -128,7 +128,7 @@ for command in ([], ["train"], ["eval"], ["report"]):
     except SystemExit:
         pass
 assert not {"jax", "numpy"} & sys.modules.keys()
-from docs.generate import public
+from docs.public import public
 assert len(list(public())) > 500
 from jax._src import xla_bridge
 assert not xla_bridge.backends_are_initialized() and not connections, connections

@@ -791,7 +791,7 @@ def test_amft_follows_its_meta_gradient():
 
     batch = arrays.batch_of(jax.tree.map(jnp.asarray, x))
     memory = {part.name: part.init(None) for part in algorithm.pipeline if part.init}
-    batch, _ = arrays.preparation.prepare(algorithm, batch, memory, Shared(x["old"]))
+    batch, _ = arrays.prepare.run_pipeline(algorithm, batch, memory, Shared(x["old"]))
     a, held_out = wide(own_only(z, R)), (np.arange(B) == 3)[:, None]
     utility = jax.grad(lambda lp: tokmean(a * lp, OWN & held_out))(OLD).sum(0)
     gap = jax.grad(lambda lp: tokmean(-lp, ~OWN & ~held_out) + mean(a * lp)[OWN & ~held_out].mean())(OLD).sum(0)

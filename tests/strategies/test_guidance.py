@@ -11,6 +11,7 @@ import pytest
 import jaxrl_llm as jrl
 from jaxrl_llm import Origin, losses, strategies
 from jaxrl_llm.chat import ChatModel, Reply
+from jaxrl_llm.core.prepare import run_pipeline
 from jaxrl_llm.recipes import hinted, replayed, scheduled
 from jaxrl_llm.rollout import Environment, Feedback
 from tests.scripted import of, play, says
@@ -48,7 +49,7 @@ class Door(Environment):
 def prepared(algorithm, batch):
     step = jrl.train.Step(None, algorithm, YES, None, jrl.Sampling())
     batch = replace(batch, key=jax.random.key(0), old_logprobs=batch.mask * -2.0, ref_logprobs=batch.mask * -2.0)
-    return jax.jit(lambda x: jrl.train.preparation.prepare(step.algorithm, x, {}, None)[0])(batch)
+    return jax.jit(lambda x: run_pipeline(step.algorithm, x, {}, None)[0])(batch)
 
 
 def slopes(algorithm, batch):

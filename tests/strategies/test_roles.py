@@ -128,7 +128,7 @@ def test_memory_r1_rewards_the_manager_for_what_the_answerer_makes_of_its_memori
 
 def test_mars_sql_grounds_queries_and_lets_the_validator_choose(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    envs.shops._database.cache_clear()
+    envs.sql_shop._database.cache_clear()
     (row,) = (task := envs.task("shop")).examples(1)
     table = row.answer.split()[3]
     other = "orders" if table != "orders" else "shelves"
@@ -152,7 +152,7 @@ def test_mars_sql_grounds_queries_and_lets_the_validator_choose(monkeypatch, tmp
     )
     assert of(listed, "validator", "text") == ["No", "Yes"]
     assert of(play(roles.mars_sql(), script, [row], task.reward, answers=True)[2], "generator", "reward") == [1]
-    envs.shops._database.cache_clear()
+    envs.sql_shop._database.cache_clear()
 
 
 def test_an_unscored_episode_stays_unscored_in_what_is_made_of_it():

@@ -36,7 +36,7 @@ def prepared(algorithm, step=100, **fields):
     batch = Batch(None, TURN, np.full((2, 4), 8), MASK, Score.of(REWARD), token_rewards=0 * noise(), segments=TURN)
     batch = replace(jax.tree.map(jnp.asarray, replace(batch, **fields)), step=jnp.int32(step), key=jax.random.key(0))
     probe = type("Probe", (), {"read": lambda self, batch, wanted: {name: old[name] for name in wanted}})()
-    batch = jax.jit(lambda batch: prepare.prepare(algorithm, batch, {}, probe)[0])(batch)
+    batch = jax.jit(lambda batch: prepare.run_pipeline(algorithm, batch, {}, probe)[0])(batch)
     outputs = {name: noise() for name in ("logprobs", *declared.readouts)}
     return replace(batch, old_logprobs=old["logprobs"]), old, outputs
 

@@ -61,7 +61,7 @@ def test_laws_1_and_2_hold_for_the_truncated_distribution(model, step):
     np.testing.assert_allclose(rollout.logprobs, jnp.where(rollout.exists, expected, 0), atol=1e-4)
 
     batch = step.prepare(state, step.batch(rollout, values))[1]
-    after, metrics = jax.jit(step.finish)(state, batch)
+    after, metrics = jax.jit(step.update)(state, batch, None)
     assert metrics["logprob_gap/max"] < 1e-3
 
     def loss(params):

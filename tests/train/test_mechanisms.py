@@ -170,7 +170,9 @@ def test_a_part_remembers_two_steps(algorithm, metrics, name, expected):
     for index in range(2):
         seen = {key: jnp.broadcast_to(jnp.asarray(value), 2)[index] for key, value in metrics.items()}
         memory = prepare.observe(algorithm, seen, memory)
-    batch, _ = prepare.prepare(algorithm, arrays.batch_of(jax.tree.map(jnp.asarray, x)), memory, arrays.Probe(x["old"]))
+    batch, _ = prepare.run_pipeline(
+        algorithm, arrays.batch_of(jax.tree.map(jnp.asarray, x)), memory, arrays.Probe(x["old"])
+    )
     np.testing.assert_allclose(batch.scalars[name], expected, rtol=1e-6)
     if name == "entropy/history_0":
         outside, bonus = (x["outputs"]["entropy"] > 0.6)[x["mask"]].mean(), x["outputs"]["entropy"][x["mask"]].mean()

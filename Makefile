@@ -8,7 +8,7 @@ TPU_VENV ?= .venv-tpu
 GPU_VENV ?= .venv-gpu
 BIN := $(VENV)/bin
 
-.PHONY: install quickstart test lint parity gpu-compile tpu-compile soak bench bench-vision
+.PHONY: install quickstart test test-slow lint parity gpu-compile tpu-compile soak bench bench-vision
 
 install: $(VENV)/.installed
 
@@ -52,10 +52,15 @@ QUICK_XLA := backend_optimization_level=0 llvm_disable_expensive_passes=true cpu
 known_to_xla = $(shell XLA_FLAGS=$(1) JAX_PLATFORMS=cpu $(BIN)/python -c 'import jax; jax.devices()' 2>/dev/null && echo $(1))
 TESTS ?= tests
 
-# ALL=1 trains every method for two steps, and not one of each kind.
+pytest = XLA_FLAGS='$(strip $(foreach flag,$(QUICK_XLA),$(call known_to_xla,--xla_$(flag))))' $(BIN)/pytest --numprocesses 2 \
+  --dist loadfile --ignore tests/parity --ignore tests/gpu --ignore tests/tpu --ignore tests/soak
+
+# tests/tiers.py says which tests are quick, slow and repeated. ALL=1 runs all three.
 test: lint
-	XLA_FLAGS='$(strip $(foreach flag,$(QUICK_XLA),$(call known_to_xla,--xla_$(flag))))' \
-	  $(BIN)/pytest --numprocesses 2 --dist loadfile --ignore tests/parity --ignore tests/gpu --ignore tests/tpu --ignore tests/soak $(TESTS)
+	$(pytest) $(if $(ALL),,-m 'not slow') $(TESTS)
+
+test-slow: install
+	$(pytest) -m slow $(TESTS)
 
 # The endpoint's tests are skipped unless llama.cpp's llama-server is on the PATH.
 parity: $(PARITY_VENV)/.installed

@@ -125,7 +125,7 @@ def sections(text: str) -> dict[str, str]:
 
 def arguments(path: str, value: Any) -> dict[str, str]:
     """What each of a function's arguments or a dataclass's fields means."""
-    if inspect.isclass(value):
+    if inspect.isclass(value) and dataclasses.is_dataclass(value):
         described = _described(ast.parse(textwrap.dedent(inspect.getsource(value))).body[0])
         return {field.name: described.get(field.name, "") for field in dataclasses.fields(value)}
     lines = re.split(r"^(\w+): ", sections(docstring(path, value)).get("Args", ""), flags=re.MULTILINE)
@@ -151,7 +151,7 @@ def _entry(path: str, value: Any) -> str:
 
 def _labelled(value: Any, name: str) -> str:
     """An argument's name; for a field, with its shape or its default."""
-    if not inspect.isclass(value):
+    if not (inspect.isclass(value) and dataclasses.is_dataclass(value)):
         return f"`{name}`"
     (field,) = (x for x in dataclasses.fields(value) if x.name == name)
     if shape := re.match(r"(?:typing.Optional\[)?(?:<class ')?jaxtyping\.\w+\[[\w.]+, '([A-Z ]+)'\]", str(field.type)):
@@ -161,7 +161,7 @@ def _labelled(value: Any, name: str) -> str:
 
 
 def _tables(heading: str, objects: dict[str, Any]) -> str:
-    rows = collections.defaultdict(list)
+    rows = collections.defaultdict[str, list[str]](list)
     for path, value in objects.items():
         module, _, name = path.rpartition(".")
         if module == "jrl" or name not in jaxrl_llm.__all__:  # The others are at the top too.

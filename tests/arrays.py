@@ -163,11 +163,9 @@ def as_played(strategy, batch, x):
     return replace(batch, extras=notes | {ROLES: roles} | batch.extras)
 
 
-@functools.cache
-def runner(algorithm):
+def traced(algorithm):
     """`run(inputs)` gives the prepared `batch`, the `loss`, its `metrics`, and its `grads` for the readouts."""
 
-    @jax.jit
     def run(x):
         batch = as_played(algorithm.strategy, batch_of(x), x)
         batch = with_turn_rewards(batch) if algorithm.episodes else batch
@@ -178,6 +176,13 @@ def runner(algorithm):
         relevant = algorithm.objective.relevant(batch)
         return dict(batch=replace(batch, key=None), loss=loss, metrics=metrics, grads=grads, relevant=relevant)
 
+    return run
+
+
+@functools.cache
+def runner(algorithm):
+    """The same, compiled, and with its results on the host."""
+    run = jax.jit(traced(algorithm))
     return lambda x: jax.device_get(run(x))
 
 

@@ -23,8 +23,11 @@ gc.set_threshold(100_000, 20, 20)  # Tracing makes many objects, and the collect
 
 @pytest.fixture(scope="session", autouse=True)
 def compilation_cache(tmp_path_factory):
-    """One cache for this process and the commands that it starts, so each tiny program is compiled once."""
-    folder = str(tmp_path_factory.mktemp("xla"))
+    """One cache for all workers and the commands that they start, so each tiny program is compiled once."""
+    base = tmp_path_factory.getbasetemp()
+    folder = str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "xla")
+    os.environ["JAX_COMPILATION_CACHE_MAX_SIZE"] = str(2**32)  # With a limit, JAX locks the cache while it writes.
+    jax.config.update("jax_compilation_cache_max_size", 2**32)
     os.environ.update(JAX_COMPILATION_CACHE_DIR=folder, JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0.2")
     jax.config.update("jax_compilation_cache_dir", folder)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)

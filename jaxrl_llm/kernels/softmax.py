@@ -29,7 +29,7 @@ class Partial(NamedTuple):
         query: Float[Array, "R K M H"],
         key: Float[Array, "R K N H"],
         value: Float[Array, "R K N H"],
-        visible: Bool[Array, "R 1 M N"],
+        visible: Bool[Array, "R 1 #M N"],
         softcap: float | None = None,
     ) -> "Partial":
         """Takes in one more block of keys. The query is already scaled."""

@@ -67,7 +67,7 @@ def entropy_corridor(coef: Coefficient = 1e-3, low: float = 0.0, high: float = 2
     def loss(outputs: Outputs, batch: Batch) -> Result:
         entropy, turn = outputs["entropy"], jnp.minimum(batch.need("segments"), turns - 1)
         usual = jnp.stack([batch.scalars[name] for name in past])[turn]
-        outside = token_mean((usual > 0) & ((entropy < low * usual) | (entropy > high * usual)), batch)
+        outside = masked.mean((usual > 0) & ((entropy < low * usual) | (entropy > high * usual)), batch.mask)
         means = {name: masked.mean(entropy, batch.mask & (turn == index)) for index, name in enumerate(now)}
         return outside, means | {"entropy/outside": outside}
 

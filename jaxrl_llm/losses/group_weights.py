@@ -5,11 +5,12 @@ They are computed once, before the updates, from the last hidden states. Logits 
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jaxtyping import Float
+from jaxtyping import Bool, Float, Int
 
 from jaxrl_llm import masked, readouts
 from jaxrl_llm.calls import recorded
@@ -18,6 +19,16 @@ from jaxrl_llm.parts import Part, Probe, Transform
 from jaxrl_llm.types import Batch
 
 _TOKENS_AT_ONCE = 256
+
+
+class _Group(NamedTuple):
+    """The responses to one prompt."""
+
+    tokens: Int[Array, "G T"]
+    mask: Bool[Array, "G T"]
+    hidden: Float[Array, "G T D"]
+    right: Float[Array, "G"]
+    """1 for a right response, and otherwise 0."""
 
 
 @recorded
@@ -31,9 +42,9 @@ def hidden_reward(steer: float = 0.1, threshold: float = 0.0) -> Part:
     """
     require(abs(steer) <= 1 and threshold >= 0, f"THR needs |steer| <= 1 and threshold >= 0, not {steer}, {threshold}.")
 
-    def in_group(group: Batch, model: Probe) -> Array:
-        share = masked.divide(group.mask * group.verdict.value[:, None], group.mask.sum(axis=-1, keepdims=True))
-        pieces = _pieces(jnp.where(group.mask[..., None], group.old["hidden"], 0.0), group.tokens, share)
+    def in_group(group: _Group, model: Probe) -> Array:
+        share = masked.divide(group.mask * group.right[:, None], group.mask.sum(axis=-1, keepdims=True))
+        pieces = _pieces(jnp.where(group.mask[..., None], group.hidden, 0.0), group.tokens, share)
 
         def errors(hidden: Array, tokens: Array) -> Array:
             logits = model.logits(hidden)
@@ -45,7 +56,7 @@ def hidden_reward(steer: float = 0.1, threshold: float = 0.0) -> Part:
         zeros = jnp.zeros(jax.eval_shape(direction, *(x[0] for x in pieces)).shape)
         summed, _ = jax.lax.scan(lambda summed, piece: (summed + direction(*piece), None), zeros, pieces)
         found = jax.lax.map(lambda piece: jnp.sum((errors(*piece[:2]) @ summed) * piece[0], axis=-1), pieces)
-        found = _joined(found, group) * (2 * group.verdict.value[:, None] - 1)
+        found = _joined(found, group.mask) * (2 * group.right[:, None] - 1)
         return (jnp.abs(found) > threshold) * (1 + steer * jnp.sign(found))
 
     return _by_group("hidden_reward", in_group)
@@ -61,7 +72,7 @@ def divergent_positions(most: float = 1.7) -> Part:
     """
     require(most >= 1, f"The largest weight must be at least 1, but it is {most}.")
 
-    def in_group(group: Batch, model: Probe) -> Array:
+    def in_group(group: _Group, model: Probe) -> Array:
         present = group.mask.any(axis=-1)
 
         def distance(piece: tuple[Array, ...]) -> Array:
@@ -72,17 +83,17 @@ def divergent_positions(most: float = 1.7) -> Part:
             gap = -jnp.clip(masked.centre(logprobs, present[:, None, None], axis=0), -11, 11)
             return masked.mean(jnp.sum(jnp.expm1(gap) - gap, axis=-1), present[:, None], axis=0, keepdims=True)
 
-        hidden = jnp.where(group.mask[..., None], group.old["hidden"], 0.0)
-        found, used = _joined(jax.lax.map(distance, _pieces(hidden, group.mask)), group), group.mask.any(axis=0)
+        hidden = jnp.where(group.mask[..., None], group.hidden, 0.0)
+        found, used = _joined(jax.lax.map(distance, _pieces(hidden, group.mask)), group.mask), group.mask.any(axis=0)
         found = jnp.where(used, found - jnp.min(found, where=used, initial=jnp.inf), 0.0)
         return jnp.broadcast_to(1 + (most - 1) * found / (found.max() + 1e-8), group.mask.shape)
 
     return _by_group("divergent_positions", in_group)
 
 
-def _by_group(name: str, in_group: Callable[[Batch, Probe], Float[Array, "G T"]]) -> Part:
+def _by_group(name: str, in_group: Callable[[_Group, Probe], Float[Array, "G T"]]) -> Part:
     def compute(batch: Batch, model: Probe) -> Batch:
-        groups = replace(batch, step=None, key=None, scalars={})
+        groups = _Group(batch.tokens, batch.mask, batch.old["hidden"], batch.verdict.value)
         weights = jax.lax.map(lambda group: in_group(group, model), groups)
         return replace(batch, extras=batch.extras | {name: weights})
 
@@ -99,5 +110,5 @@ def _pieces(*arrays: Array) -> tuple[Array, ...]:
     return tuple(x.reshape(group_size, -1, size, *x.shape[2:]).swapaxes(0, 1) for x in padded)
 
 
-def _joined(pieces: Array, group: Batch) -> Array:
-    return pieces.swapaxes(0, 1).reshape(pieces.shape[1], -1)[:, : group.mask.shape[-1]]
+def _joined(pieces: Float[Array, "pieces #G positions"], mask: Bool[Array, "G T"]) -> Float[Array, "#G T"]:
+    return pieces.swapaxes(0, 1).reshape(pieces.shape[1], -1)[:, : mask.shape[-1]]

@@ -44,7 +44,11 @@ def gold_probability(marker: str = "Answer:", format_weight: float = 0.1) -> Tra
     @Transform.using(traits=_SCORES_STORED, uses_model=True)
     def transform(batch: Batch, model: Probe) -> Batch:
         cut, is_marked = _reasoning(batch, model, marker)
-        with_bare = replace(batch, tokens=jnp.pad(batch.tokens, ((0, 0), (0, 1), (0, 0))))
+        # One more response for each prompt, which has no reasoning.
+        rows, group_size, width = batch.tokens.shape
+        tokens, mask = (masked.widened(x, (rows, group_size + 1, width)) for x in (batch.tokens, batch.mask))
+        length = masked.widened(batch.length, (rows, group_size + 1))
+        with_bare = Batch(batch.prompts, tokens, length, mask, extras=batch.extras)
         logprobs, counts = _after(
             with_bare, batch.prompts, jnp.pad(cut, ((0, 0), (0, 1))), model, {"logprobs": readouts.logprobs}
         )

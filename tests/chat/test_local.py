@@ -91,6 +91,7 @@ def test_a_model_is_named_once_and_loaded_late(tmp_path):
             attempt()
 
 
+@pytest.mark.slow
 def test_two_hosts_judge_as_one_even_if_one_has_nothing_to_score(folder, local):
     script = f"""
 import json, sys, jax

@@ -102,6 +102,7 @@ def test_the_trainer_goes_on_while_rewards_wait_and_the_queue_is_bounded(run):
     assert {"time/trainer_idle_s", "time/sampler_idle_s", "time/transfer_s"} <= metrics[-1].keys()
 
 
+@pytest.mark.slow
 def test_an_exception_on_either_side_ends_both_and_refills_lose_no_prompt(run, tmp_path):
     class Failing(Watcher):
         def stepped(self, metrics):
@@ -129,6 +130,7 @@ def test_an_exception_on_either_side_ends_both_and_refills_lose_no_prompt(run, t
     assert (draws[:2], following) == ([0, 1], [draw + 2 * count for draw, count in zip(draws, rounds, strict=True)])
 
 
+@pytest.mark.slow
 def test_two_hosts_share_both_meshes_and_lose_no_prompt_to_a_kill_or_a_failure(settings, run, tmp_path):
     (tmp_path / "reward.py").write_text(REWARD)
     changes = {"staleness": 2, "steps": 12, "reward": f"{tmp_path}/reward.py:digits", "reward_timeout": 0}
@@ -150,6 +152,30 @@ def test_two_hosts_share_both_meshes_and_lose_no_prompt_to_a_kill_or_a_failure(s
     assert prompts_of(directory) == list(range(100, 124))
 
 
+@pytest.mark.cases(slow=["own_mesh"])
+@pytest.mark.parametrize("place", [{"placement.sampler": 1}, {}], ids=["own_mesh", "shared_mesh"])
+def test_two_hosts_keep_one_order_whenever_their_environments_reply(settings, run, tmp_path, place):
+    """With refills, so that a batch samples again after it has waited for its reward."""
+    (tmp_path / "game.py").write_text(
+        "import random, time\nfrom jaxrl_llm.rollout import Environment, Feedback\n"
+        "class Game(Environment):\n    stops = tuple('0123456789')\n"
+        "    def reset(self, example):\n        return example.prompt\n"
+        "    def step(self, message):\n        time.sleep(random.random() / 20)\n        return Feedback('+')\n"
+        "game = Game()\n"
+    )
+    changes = {"staleness": 2, "steps": 4, "reward": "own('tests.tiny:starts_odd')", "max_new_tokens": 12}
+    changes |= {"algorithm.environment": f"{tmp_path}/game.py:game", "algorithm.max_observation_tokens": 2}
+    changes |= {"algorithm.refill": "dynamic_sampling(2)", "group_size": 2}
+    alone, pair = run("alone", changes)[1], RunDirectory(tmp_path / "pair")
+    result = train_pair(settings | changes | place, pair.path)
+    assert result.statuses == (0, 0), result.outputs
+    assert [x["completion"] for x in pair.samples.read()] == [x["completion"] for x in alone.samples.read()]
+    assert max(x["refill/rounds"] for x in pair.metrics.read()) == 2
+    assert any("+" in x["completion"] for x in pair.samples.read())
+    assert tiny.relative_distance(load_run(pair.path)[1], load_run(alone.path)[1]) < 1e-3
+
+
+@pytest.mark.slow
 def test_a_sampler_on_other_hosts_gives_the_run_of_one(settings, run, tmp_path):
     """With episodes, whose tokens the sampler's host must pass on, and with evaluation on the trainer's."""
     changes = {"staleness": 1, "steps": 3, "reward": "tests.tiny:starts_odd", "eval_every": 3, "eval_prompts": 2}
@@ -163,6 +189,7 @@ def test_a_sampler_on_other_hosts_gives_the_run_of_one(settings, run, tmp_path):
         np.testing.assert_allclose(*([x[key] for x in own.metrics.read()] for own in (pair, alone)), 1e-3, 1e-5)
 
 
+@pytest.mark.cases(slow=["changes0-places0"])
 @pytest.mark.parametrize(
     ("changes", "places"),
     [

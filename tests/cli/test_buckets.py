@@ -37,6 +37,7 @@ def in_cloud(tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_a_run_in_a_bucket_resumes_exports_and_yields_to_a_newer_one(in_cloud, command, model, model_folder, tmp_path):
     def stored(name):
         return tmp_path / "bucket" / quote(f"runs/one/{name}", safe="")
@@ -79,6 +80,7 @@ def test_a_run_in_a_bucket_resumes_exports_and_yields_to_a_newer_one(in_cloud, c
     )
 
 
+@pytest.mark.slow
 def test_a_bucket_that_does_not_exist_is_one_message(in_cloud):
     output = in_cloud("train", "grpo", "--workdir=gs://missing/run", status=2)
     assert "error: Cannot read or write gs://missing/run" in output

@@ -97,6 +97,7 @@ def unbroken(config, tmp_path_factory):
     return SimpleNamespace(directory=directory, scored=scored, outputs=result.outputs)
 
 
+@pytest.mark.slow
 def test_two_hosts_give_the_tokens_loss_and_gradients_of_one(config, unbroken, tmp_path):
     """The second half also resumes the pair's run in one process, on another mesh."""
     alone, pair = (
@@ -122,6 +123,7 @@ def test_each_row_is_scored_once_and_one_host_talks(unbroken):
     assert ["step 1/4" in output for output in unbroken.outputs] == [True, False]
 
 
+@pytest.mark.slow
 def test_law_3_a_dead_host_a_signal_and_a_failing_reward_lose_nothing(config, unbroken, tmp_path):
     killed = train_pair(config, tmp_path, MISBEHAVE="SIGKILL@3")
     assert killed.statuses[1] == -signal.SIGKILL
@@ -140,6 +142,7 @@ def test_law_3_a_dead_host_a_signal_and_a_failing_reward_lose_nothing(config, un
     assert RunDirectory(tmp_path).samples.read() == unbroken.directory.samples.read()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("workdir", "changes", "message"), [("HOST", {}, "not see the same folder"), ("run", {"seed": "HOST"}, "differ in")]
 )
@@ -149,6 +152,7 @@ def test_hosts_that_are_not_in_the_same_run_are_told_so(config, tmp_path, workdi
     assert all(message in output for output in result.outputs), result.outputs
 
 
+@pytest.mark.repeated
 def test_branching_episodes_of_different_lengths_run_across_hosts_and_resume_as_on_one(config, tmp_path):
     """Observations are long enough that the hosts need a second round to exchange them."""
     (tmp_path / "game.py").write_text(
@@ -177,6 +181,7 @@ def test_branching_episodes_of_different_lengths_run_across_hosts_and_resume_as_
     chex.assert_trees_all_equal(jax.device_get(train(alone, tmp_path / "alone")), whole)
 
 
+@pytest.mark.slow
 def test_sharded_weights_export_and_a_stuck_host_ends_the_wait_with_its_phase(model, model_folder, tmp_path):
     script = f"""
 import os, sys, time

@@ -4,6 +4,8 @@ import json
 import subprocess
 import sys
 
+import pytest
+
 from tests import tiny
 
 SCRIPT = """
@@ -37,6 +39,8 @@ assert main([*train, "--workdir=numbers", "--config.reward=last_number"]) == 0
 """
 
 
+@pytest.mark.slow
+@pytest.mark.slow
 def test_grpo_trains_without_the_packages_that_it_does_not_use(tmp_path, monkeypatch):
     tiny.write_model(tmp_path / "model", num_hidden_layers=1)
     (tmp_path / "rows.jsonl").write_text(json.dumps({"question": "1 + 1?", "answer": "2"}))

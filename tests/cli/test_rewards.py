@@ -69,6 +69,8 @@ def train(command, model_folder, **settings):
     return command("train", "grpo", *(f"--config.{key}={value}" for key, value in settings.items()))
 
 
+@pytest.mark.slow
+@pytest.mark.slow
 def test_a_reward_that_keeps_failing_stops_the_run_with_a_checkpoint(command, model_folder):
     result, directory = train(command, model_folder, reward="graders:failing", eval_every=0), RunDirectory("runs/grpo")
     assert result.status == 2
@@ -79,6 +81,8 @@ def test_a_reward_that_keeps_failing_stops_the_run_with_a_checkpoint(command, mo
     assert (directory.checkpoints / "4").is_dir()
 
 
+@pytest.mark.slow
+@pytest.mark.slow
 def test_a_weighted_mixture_of_verl_parquet_and_csv_trains_with_routed_rewards(command, model_folder, tmp_path):
     chat = [{"role": "user", "content": "3+4"}]
     rows = [{"prompt": chat, "data_source": "my_sums", "reward_model": {"ground_truth": "7"}}] * 80
@@ -98,6 +102,8 @@ def test_a_weighted_mixture_of_verl_parquet_and_csv_trains_with_routed_rewards(c
     assert "The last 12 rows" in result.err
 
 
+@pytest.mark.repeated
+@pytest.mark.repeated
 def test_a_tfds_data_set_prepared_from_local_files_trains(command, model_folder, shared_data, tmp_path, monkeypatch):
     import tensorflow_datasets as tfds
     from tensorflow_datasets.text.gsm8k import Gsm8k

@@ -60,6 +60,8 @@ def rewound(directory, step, target):
     return copy
 
 
+@pytest.mark.slow
+@pytest.mark.slow
 def test_the_reward_model_learns_while_the_policy_rests_and_then_rewards_it(unbroken, tmp_path):
     directory, state = unbroken
     evaluations = directory.evaluations.read()
@@ -85,6 +87,8 @@ def test_the_exported_reward_model_gives_the_rewards_that_ppo_got(unbroken, fold
     np.testing.assert_allclose(found, [x["reward"] for x in samples], atol=1e-5)
 
 
+@pytest.mark.cases(slow=["2"])
+@pytest.mark.cases(slow=["2"])
 @pytest.mark.parametrize("step", [2, 4])
 def test_rlhf_resumes_bit_for_bit(config, unbroken, tmp_path, step):
     directory = rewound(unbroken[0], step, tmp_path / "run")
@@ -92,6 +96,8 @@ def test_rlhf_resumes_bit_for_bit(config, unbroken, tmp_path, step):
     assert untimed(directory) == untimed(unbroken[0])
 
 
+@pytest.mark.slow
+@pytest.mark.slow
 def test_frozen_models_are_written_once_and_keep_the_float32_weights_that_were_trained(folder, tmp_path):
     """In bfloat16, the reward model rests while DPO trains the policy, and learns again afterwards."""
     stages = [{"recipe": "reward_model", "steps": 1}, {"recipe": "dpo", "steps": 2}]
@@ -131,6 +137,8 @@ def test_frozen_models_are_written_once_and_keep_the_float32_weights_that_were_t
         saved(directory, "reference", 3)
 
 
+@pytest.mark.cases(slow=["prime-implicit_prm"])
+@pytest.mark.cases(slow=["prime-implicit_prm"])
 @pytest.mark.parametrize(("name", "model"), [("prime", "implicit_prm"), ("cooper", "reward_model")])
 def test_models_that_learn_together_resume_bit_for_bit(folder, tmp_path, name, model):
     config = load_config(

@@ -29,6 +29,8 @@ def printed_sizes(result):
     return dict(re.findall(r"speed\.(\w+)=(\w+)", re.search("Sizes.*", result.out + result.err)[0]))
 
 
+@pytest.mark.slow
+@pytest.mark.slow
 def test_the_sizes_are_printed_stored_and_kept_on_a_larger_device(train, tmp_path, monkeypatch):
     compilations, gather = [], Jitted.__call__
 

@@ -56,6 +56,8 @@ def test_what_a_stage_inherits(config):
     assert config(steps=9).steps == config(**{"stages.2.steps": 5}).steps == 9
 
 
+@pytest.mark.slow
+@pytest.mark.slow
 def test_each_stage_takes_over_the_weights_and_makes_them_its_reference(unbroken):
     metrics = unbroken[0].metrics.read()
     assert [(x["step"], x["stage"]) for x in metrics] == [(1, 0), (2, 0), (3, 1), (4, 1), (5, 2), (6, 2)]
@@ -68,6 +70,8 @@ def test_each_stage_takes_over_the_weights_and_makes_them_its_reference(unbroken
     assert metrics[3]["kl/coefficient"] == pytest.approx(0.05 * 0.98)
 
 
+@pytest.mark.cases(slow=["2"])
+@pytest.mark.cases(slow=["2"])
 @pytest.mark.parametrize("step", [1, 2, 3, 5])
 def test_a_run_resumes_bit_for_bit_within_a_stage_and_between_two(config, unbroken, tmp_path, step):
     directory = RunDirectory(shutil.copytree(unbroken[0].path, tmp_path / "run"))

@@ -149,6 +149,8 @@ def test_law_3_a_run_killed_between_saves_and_during_one_resumes_bit_for_bit(arg
     assert_same_run(directory, unbroken)
 
 
+@pytest.mark.slow
+@pytest.mark.slow
 def test_law_3_a_failing_reward_or_a_signal_loses_no_step(arguments, unbroken, tmp_path):
     output = finish(start(arguments(tmp_path), MISBEHAVE="raise@4"), 2)
     assert "digits' raised KeyError: 'grader' (" in output
@@ -160,6 +162,8 @@ def test_law_3_a_failing_reward_or_a_signal_loses_no_step(arguments, unbroken, t
     assert_same_run(RunDirectory(tmp_path), unbroken)
 
 
+@pytest.mark.slow
+@pytest.mark.slow
 def test_a_run_goes_on_with_more_steps_on_fewer_devices(arguments, copy):
     before = copy.metrics.read()
     changes = {"steps": STEPS + 1, "mesh.fsdp": 1, "mesh.tensor": 1, "eval_every": 0}
@@ -205,6 +209,8 @@ def test_a_damaged_checkpoint_is_named_and_left_alone(command, arguments, copy):
     assert len(copy.metrics.read()) == STEPS
 
 
+@pytest.mark.slow
+@pytest.mark.slow
 def test_file_order_held_out_rows_an_own_recipe_and_the_warnings(command, model_folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("rows.jsonl").write_text("".join(json.dumps({"prompt": str(n), "answer": 12345}) + "\n" for n in range(100)))

@@ -4,6 +4,7 @@ import collections
 
 import jax
 import numpy as np
+import pytest
 
 from jaxrl_llm.checkpoints import RunDirectory
 from jaxrl_llm.launch.config import load_config
@@ -21,6 +22,7 @@ SETTINGS |= {
 }
 
 
+@pytest.mark.slow
 def test_a_resumed_run_has_the_same_bits_and_trains_on_each_drawn_prompt_once(tmp_path, monkeypatch):
     lessons, learn, drawn, trained, ages = ByCurriculum.at, Local.__call__, [], [], set()
 

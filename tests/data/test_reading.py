@@ -129,6 +129,7 @@ def test_a_bad_file_is_reported_with_place_and_cause(tmp_path, monkeypatch, name
         read_examples(tmp_path / name)
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_by_objects_with_the_rows(model, tmp_path):
     def peak(count):
         (tmp_path / "a.jsonl").write_text("".join(f'{{"prompt": "{n}", "answer": {n}}}\n' for n in range(count)))

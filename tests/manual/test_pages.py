@@ -30,6 +30,7 @@ def commands(page):
     return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("jaxrl-llm ")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
 @pytest.mark.usefixtures("small")
 def test_python_blocks_run(page, one_layer):
@@ -50,6 +51,7 @@ def test_commands_have_valid_flags_keys_and_parts(page):
             assert all(make_algorithm(x.config) for x in stages.split(load_config(arguments.config, overrides)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pages", ["README.md docs/troubleshooting.md", "docs/evaluation.md", "docs/vision.md"])
 @pytest.mark.usefixtures("small")
 def test_the_first_commands_that_a_user_meets_run(pages, one_layer, seeing_folders, command):

@@ -53,6 +53,7 @@ def test_the_index_has_a_row_for_each_paper(shared_data):
     assert [row["title"] for row in generate.paper_rows()] == [json.loads(line)["title"] for line in listed]
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("small")
 def test_a_run_of_format_1_exports_resumes_and_reports(command):
     """It has an adapter, frozen weights, a reference, a critic, and the states of a part and of a curriculum."""
@@ -86,6 +87,7 @@ def test_a_run_of_format_1_exports_resumes_and_reports(command):
     chex.assert_trees_all_equal(jax.device_get(jrl.launch.load_run(run, model="reference")[1]), reference)
 
 
+@pytest.mark.cases(quick=["objects"], slow=["staleness", "stages", "memory"])
 @pytest.mark.usefixtures("small")
 @pytest.mark.parametrize("name", stored_runs.CONFIGS)
 def test_a_run_of_format_1_goes_on_as_it_did_in_its_release(name):
@@ -97,6 +99,7 @@ def test_a_run_of_format_1_goes_on_as_it_did_in_its_release(name):
     sketches.assert_matches(found, json.loads((stored / "expected.json").read_text())[name])
 
 
+@pytest.mark.slow
 def test_a_run_of_format_2_is_restored_and_exports(tmp_path, monkeypatch):
     """It computes in bfloat16, and its checkpoint refers to a reference and to a reward model of an earlier stage."""
     monkeypatch.chdir(tmp_path)

@@ -21,6 +21,7 @@ def load(folder, dtype="float32", devices=1, **options):
     return jrl.models.load(folder, dtype, jrl.parallel.make_mesh(devices=jax.devices()[:devices]), **options)
 
 
+@pytest.mark.slow
 def test_training_moves_only_the_adapter_and_measures_kl_from_the_model_without_it(model, model_folder):
     policy, params = load(model_folder, lora=LoRA(2, 4))
     policy = replace(policy, backend=replace(policy.backend, scan_layers=True))

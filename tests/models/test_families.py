@@ -54,6 +54,7 @@ def plain(folder):
     return functools.cache(lambda name: tiny.load(folder(name)))
 
 
+@pytest.mark.cases(quick=["gemma-xla", "experts-xla"], slow=["gemma-tpu", "gemma-gpu"])
 @each_case
 def test_the_sampler(folder, plain, name, backend, mesh, remat):
     policy, params = tiny.load(folder(name), **mesh)
@@ -65,6 +66,7 @@ def test_the_sampler(folder, plain, name, backend, mesh, remat):
     np.testing.assert_allclose(rollout.logprobs, jnp.where(rollout.exists, dense, 0), atol=1e-4)
 
 
+@pytest.mark.cases(quick=["experts-xla"], slow=["gemma-xla", "gemma-tpu", "gemma-gpu"])
 @each_case
 def test_the_gradient(folder, plain, name, backend, mesh, remat):
     policy, params = tiny.load(folder(name), **mesh)
@@ -75,6 +77,7 @@ def test_the_gradient(folder, plain, name, backend, mesh, remat):
     assert tiny.relative_distance(found.grads, grads) < 1e-4
 
 
+@pytest.mark.slow
 def test_routing_mismatch_is_the_share_of_choices_that_differ(plain):
     policy, params = plain("experts")
     step = jrl.make_step(policy, jrl.recipes.grpo(), lambda rollout: rollout.tokens.sum(-1), optax.sgd(0.1), SAMPLING)

@@ -20,6 +20,7 @@ def example(model_folder):
     return names
 
 
+@pytest.mark.slow
 def test_it_trains_on_a_mesh_and_sampler_and_trainer_agree(example):
     policy, params, prompts = example["policy"], example["params"], tiny.prompts([4, 9, 2])
     assert policy.mesh.size == 4

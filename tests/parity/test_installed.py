@@ -17,6 +17,7 @@ def run(*command, **options):
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, **options).stdout
 
 
+@pytest.mark.cases(quick=["wheel"])
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_quickstart_runs_by_name(model_folder, tmp_path, source):
     pip, site = (sys.executable, "-m", "pip", "--quiet"), tmp_path / "site"

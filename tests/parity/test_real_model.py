@@ -55,6 +55,7 @@ def test_logits_and_cached_decoding(real, their_logits):
     assert np.abs(logprobs[..., 0] - rollout.logprobs[0])[rollout.exists[0]].max() < 1e-3
 
 
+@pytest.mark.repeated
 def test_a_model_trained_on_gsm8k_exports_to_transformers(real, their_logits, shared_data, tmp_path):
     def run(*arguments):
         subprocess.run(

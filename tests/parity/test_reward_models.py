@@ -113,6 +113,7 @@ def test_a_head_on_a_language_model_loads_merged_and_in_peft(model_folder, tmp_p
     np.testing.assert_allclose(their_scores(adapted, source, False), ours, atol=1e-4)
 
 
+@pytest.mark.repeated
 def test_the_real_model_whose_padding_is_its_end_token(tmp_path):
     torch.manual_seed(0)
     model = their_model(SMOL, num_labels=1)

@@ -52,6 +52,7 @@ def small_inputs(folder, kind, images, prompts):
     return inputs
 
 
+@pytest.mark.repeated
 def test_the_real_model_with_two_images_before_training_and_after_export(tmp_path):
     policy, params = jrl.models.load(NAME, mesh=jrl.parallel.make_mesh(devices=jax.devices()[:1]), image_size=512)
     images = [task(1)[0].columns["image"].open() for task in (jrl.envs.count_shapes, jrl.envs.read_chart)]

@@ -1,7 +1,6 @@
 """What `plan` works out without the TPU compiler. tests/tpu has the rest."""
 
 import json
-import os
 import subprocess
 import sys
 
@@ -40,7 +39,8 @@ def test_a_shipped_config_has_its_models_shape_and_names_its_slice(name):
     assert sum(jax.ShapeDtypeStruct(weight.shape, "float32").size for weight in weights) == POD_CONFIGS[name]
 
 
-@pytest.mark.parametrize("name", [x for x in POD_CONFIGS if os.environ.get("ALL") or x.startswith("qwen")])
+@pytest.mark.cases(slow=["qwen3_1_7b_v5e_8", "qwen3_30b_a3b_v5p_64"])
+@pytest.mark.parametrize("name", POD_CONFIGS)
 def test_a_shipped_config_sizes_itself_to_fit_by_count_and_lowers_for_a_tpu(name):
     config, defaults = load_config(name), load_config("grpo")
     assert (config.speed, config.mesh.sampling_tensor) == (defaults.speed, defaults.mesh.sampling_tensor)
@@ -94,6 +94,7 @@ def ranked(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_placements_are_ranked_by_their_estimates_after_their_memory(ranked):
     # With the sizes left open, the memory that a placement frees would buy a larger cache and less recomputation.
     found = ranked(
@@ -113,6 +114,7 @@ def test_placements_are_ranked_by_their_estimates_after_their_memory(ranked):
     assert "Too large: --config.placement" in describe_ranking({"placements": found})
 
 
+@pytest.mark.slow
 def test_a_tower_and_its_pixels_are_planned(seeing_folders):
     settings = {"model.name": seeing_folders["idefics3"], "data.max_prompt_tokens": 32, "max_new_tokens": 8}
     frozen, trained = (
@@ -126,6 +128,7 @@ def test_a_tower_and_its_pixels_are_planned(seeing_folders):
     assert programs.trace_update(trained).out_info.state.params[TOWER]
 
 
+@pytest.mark.slow
 def test_episodes_on_the_host_are_planned_from_their_programs(tmp_path, monkeypatch):
     settings = {"model.name": tiny.write_model(tmp_path, num_hidden_layers=1), "data.max_prompt_tokens": 32}
     config = load_config("grpo", settings | {"algorithm.environment": "Tools([calculator])", "max_new_tokens": 16})

@@ -1,4 +1,4 @@
-"""Every method's config builds, and takes two steps on the built-in task and one device.
+"""Every method's config builds, its rewards score its task, and it takes two steps on one device.
 
 Each compiles its own programs, so unless ALL=1 only one method of each mechanism takes the steps. Those must end as
 they did in release 76adbda. Remove a method's record only when its old result was wrong.
@@ -6,24 +6,31 @@ they did in release 76adbda. Remove a method's record only when its old result w
 
 import json
 import math
-import os
+import zlib
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 from jaxrl_llm.configs.methods import families
 
+import jaxrl_llm as jrl
+from jaxrl_llm import chat
+from jaxrl_llm.chat import ChatModel, Reply
 from jaxrl_llm.checkpoints import RunDirectory
-from jaxrl_llm.launch import reward_config, sources, stages
+from jaxrl_llm.launch import sources, stages
 from jaxrl_llm.launch.algorithms import make_algorithm
+from jaxrl_llm.launch.build_stage import StagePlan
 from jaxrl_llm.launch.config import load_config
 from jaxrl_llm.launch.training import train
-from tests import sketches, tiny
+from tests import scripted, sketches, tiny
 
 FAMILIES = families()
 NAMES = [name for methods in FAMILIES.values() for name in methods]
 # One for each kind of data, model, state, reward and strategy.
 RECORDS = (Path(__file__).parents[1] / "fixtures" / "released_steps.jsonl").read_text().splitlines()
 RELEASED = {record["name"]: record for record in map(json.loads, RECORDS)}
+QUICK = ("ppo_adaptive_kl", "gigpo", "sec")
 SMALL = {"steps": 2, "prompts_per_step": 2, "group_size": 4, "max_new_tokens": 6, "eval_every": 0}
 SMALL |= {"speed.narrowings": 0, "learning_rate": 1e-2, "sample_groups": 2}
 ODD = "own('tests.tiny:starts_odd')"
@@ -92,14 +99,75 @@ def folder(tmp_path_factory):
     return tiny.write_model(tmp_path_factory.mktemp("one_layer"), num_hidden_layers=1)
 
 
+def first_to_use_each_reward():
+    """Stages that differ in their rewards, their task or what they make of its rows."""
+    distinct = {}
+    for name in NAMES:
+        for stage in stages.split(load_config(name)):
+            own = stage.config
+            rewrites = own.recipe if own.reward != "auto" else ""
+            distinct.setdefault((own.reward, own.eval_reward, own.data.task, rewrites), pytest.param(stage, id=name))
+    return list(distinct.values())
+
+
+class Judge(ChatModel):
+    """Its verdicts are arbitrary, but depend on what it is shown."""
+
+    def _replies(self, chats, max_tokens, temperature, seed):
+        return [Reply("<verdict>Yes</verdict>")] * len(chats)
+
+    def _logprobs(self, chats, choices):
+        return [
+            [-((place + zlib.crc32(str(chat).encode())) % 5) - 1.0 for place in range(len(choices))] for chat in chats
+        ]
+
+
+class RewardModel:
+    def read(self, batch, readouts):
+        return dict.fromkeys(readouts, batch.tokens.cumsum(axis=-1) / 1000)
+
+
 @pytest.mark.parametrize("name", NAMES)
-def test_every_stage_has_its_algorithm_and_its_rewards(name):
-    for stage in stages.split(load_config(name)):
-        assert make_algorithm(stage.config)
-        assert all(map(callable, reward_config.reward_makers(stage.config, reward_config.make_task(stage.config))))
+def test_every_stage_has_its_algorithm(name):
+    assert all(make_algorithm(stage.config) for stage in stages.split(load_config(name)))
 
 
-@pytest.mark.parametrize("name", NAMES if os.environ.get("ALL") else sorted(RELEASED))
+@pytest.mark.parametrize("stage", first_to_use_each_reward())
+def test_every_reward_scores_its_own_task(stage, monkeypatch, request):
+    if stage.config.data.task == "programs":
+        request.getfixturevalue("bubblewrap")
+    monkeypatch.setattr(sources, "_GENERATED", 16)
+    monkeypatch.setattr(chat, "Local", lambda *arguments: Judge())
+    plan, tokenizer = StagePlan(stage, profile=False), scripted.policy().tokenizer
+    rows = plan.sources.rows[:8]
+    rows = (plan.algorithm.examples(rows, [])[0] if plan.algorithm.examples else rows)[:4]
+    rollout = saying(
+        tokenizer, rows, [[row.solution or "", row.answer or "", f"The answer is {row.answer}.", "?"] for row in rows]
+    )
+    for reward in {plan.make_reward(tokenizer), plan.make_eval_reward(tokenizer)}:
+        reward.check(rows)
+        values = reward.all_values(reward.device_values(rollout, RewardModel()), rollout, tokenizer, rows)
+        total, _ = reward.scores(values, rollout)
+        assert total.valid.all()
+        # `best_scored` pays only for a list of scores, which none of these responses is.
+        assert np.ptp(total.value) > 0 or stage.config.reward.startswith(("zero", "0 *", "best_scored"))
+
+
+def saying(tokenizer, rows, groups):
+    """A rollout of these responses, as if from an environment that has counted nothing."""
+    texts = [[[*tokenizer.encode(text), tokenizer.eos_id] for text in group] for group in groups]
+    length = np.array([list(map(len, group)) for group in texts])
+    tokens = np.array([[ids + [0] * (256 - len(ids)) for ids in group] for group in texts])
+    written, zeros = np.arange(256) < length[..., None], 0 * length
+    prompts = jrl.data.encode(tokenizer, [replace(row, prompt="?", is_question=False) for row in rows])
+    extras = {"measures": dict.fromkeys(["success", "calls/frames"], 1.0 + zeros)}
+    return jrl.Rollout(
+        prompts, tokens, length, 0.0 * tokens, written, 0 * tokens, 0 * tokens, zeros + 1, zeros, 256, extras
+    )
+
+
+@pytest.mark.cases(quick=QUICK, slow=RELEASED)
+@pytest.mark.parametrize("name", NAMES)
 def test_two_steps(name, folder, model_folder, seeing_folders, tmp_path, monkeypatch, request):
     if name in ("artist", "retool", "tool_star", "absolute_zero", "cleaner", "acereason"):
         request.getfixturevalue("bubblewrap")

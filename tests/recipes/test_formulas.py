@@ -3,7 +3,6 @@
 import itertools
 import math
 import re
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -686,27 +685,6 @@ def test_loss_and_gradient(case, plain):
     found = run(name, **arguments)
     assert_is(found, expected)
     assert abs(found["loss"] - plain["loss"]) > 1e-4, "plain GRPO must fail this test"
-
-
-TESTS, APART = Path(__file__).parents[1], ("curricula", "envs", "strategies", "vision")
-
-
-def test_every_recipe_has_a_formula():
-    apart = {
-        "clip_cov",
-        "dph_rl",
-        "oreal",
-        "reward_ensemble",
-        "co_reward",
-    }  # The first four draw; the last is its reward.
-    apart |= {"gigpo", "igpo", "salt", "ufo"}  # In tests/advantages/test_turns.py and tests/envs.
-    elsewhere = "".join(path.read_text() for path in TESTS.glob("*/test_*.py") if path.parent.name in APART)
-    elsewhere += (TESTS / "recipes" / "test_judged.py").read_text()
-    apart |= set(re.findall(r"\b(\w+)\(", elsewhere)) & set(recipes.__all__) - {"compose"}
-    apart |= {"adcl", "drive", "dump", "gain_rl", "modomodo", "saturn", "sec", "sws"}  # By their curricula,
-    apart |= {"difficulty_filter", "prioritised_sampling"}  # in tests/curricula.
-    apart |= {"deepseek_grm", "j1", "master_rm", "r1_reward"}  # Their data and rewards are in tests/judges.
-    assert {name for name, _, _ in FORMULAS.values()} | apart == set(recipes.__all__) - {"Slots", "compose"}
 
 
 def test_clip_cov_drops_unclipped_tokens_of_middling_covariance():

@@ -39,6 +39,7 @@ def run(folder, monkeypatch):
     return run
 
 
+@pytest.mark.slow
 def test_the_policy_judges_with_its_current_weights_and_resumes_bit_for_bit(run, folder, tmp_path):
     settings = {"reward": "judge(model=POLICY, soft=true)"}
     run(tmp_path / "broken", settings | {"steps": 1})

@@ -22,6 +22,7 @@ def with_sign(algorithm, sign):
     )
 
 
+@pytest.mark.cases(quick=["grpo"])
 @pytest.mark.parametrize("name", learning.METHODS)
 def test_it_learns_and_its_opposite_does_not(name):
     policy, algorithm = learning.make_policy(), getattr(recipes, name)()
@@ -31,6 +32,7 @@ def test_it_learns_and_its_opposite_does_not(name):
     assert curve[-1] > 0.8
 
 
+@pytest.mark.repeated
 def test_with_correction_a_sampler_two_steps_behind_learns_as_well():
     policy, algorithm = learning.make_policy(), recipes.decoupled_ppo()
     fresh, stale = (np.mean(final_accuracies(policy, algorithm, staleness, range(5))) for staleness in (0, 2))

@@ -1,6 +1,6 @@
 """What must hold for every part, tested in the algorithms that use it."""
 
-import inspect
+import functools
 import zlib
 
 import chex
@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 from jaxrl_llm import advantages, chat, losses, recipes, selections, transforms
-from jaxrl_llm.launch.expressions import NAMES
 from jaxrl_llm.parts import adaptive_kl
 from tests import arrays
 from tests.arrays import B, G, T
+from tests.watching import watching
 
 # Settings under which a part acts on a batch this small, and the parts that no recipe uses by default.
 ARGUMENTS = dict(
@@ -31,57 +31,80 @@ ARGUMENTS = dict(
     relift=dict(buffer=1),
     stable_reinforce=dict(bound=1.0),
 )
-with chat.default_model("never loaded"):
-    ALGORITHMS = {
-        name: getattr(recipes, name)(**ARGUMENTS.get(name, {}))
-        for name in recipes.__all__
-        if name not in ("Slots", "compose", "papo")  # That reads a model that sees: tests/vision has it.
-    }
-ALGORITHMS |= dict(
-    corrected=recipes.grpo(weight=losses.masked_importance(), importance_cap=2.0, mask_truncated=True),
-    adaptive=recipes.grpo(kl_coef=adaptive_kl(), kl_in="reward", kl_estimator=losses.k3),
-    divergences=recipes.grpo(regulariser=losses.kl(1.0, losses.forward_kl) + losses.kl(1.0, losses.alpha_divergence())),
-    by_length=recipes.grpo(advantage=advantages.conditional("length", between=0.5)),
-    cumulative=recipes.rank_grpo(items=2, cumulative=True),
-    cosine=recipes.grpo(transforms=transforms.cosine_length(overflow=-2.0)),
-    laser_de=recipes.laser(share=0.5, adapt_every=1, unless="degenerate"),
-    autothink_3=recipes.autothink(3),
-    noisy=recipes.grpo(transforms=transforms.noise_corrected(forward=True), advantage=advantages.raw_reward()),
-    two_level=recipes.ragen(share=0.5, two_level=True),
-    gigpo_normalised=recipes.gigpo(normalise=True),
-    cgpo_ranking=recipes.cgpo("ranking"),
-    cgpo_dpo=recipes.cgpo("dpo"),
-    judged=recipes.trust_grpo(scores=transforms.component_scores("thinks")),
-    by_sequence=recipes.grpo(weight=losses.truncated_importance(level="sequence")),
-    by_mean=recipes.grpo(weight=losses.masked_importance(level="geometric")),
-    separate_clips=recipes.p3o(joint=False),
+MAKERS = {
+    name: functools.partial(getattr(recipes, name), **ARGUMENTS.get(name, {}))
+    for name in recipes.__all__
+    if name not in ("Slots", "compose", "papo")  # That reads a model that sees: tests/vision has it.
+}
+MAKERS |= dict(
+    corrected=lambda: recipes.grpo(weight=losses.masked_importance(), importance_cap=2.0, mask_truncated=True),
+    adaptive=lambda: recipes.grpo(kl_coef=adaptive_kl(), kl_in="reward", kl_estimator=losses.k3),
+    divergences=lambda: recipes.grpo(
+        regulariser=losses.kl(1.0, losses.forward_kl) + losses.kl(1.0, losses.alpha_divergence())
+    ),
+    by_length=lambda: recipes.grpo(advantage=advantages.conditional("length", between=0.5)),
+    cumulative=lambda: recipes.rank_grpo(items=2, cumulative=True),
+    cosine=lambda: recipes.grpo(transforms=transforms.cosine_length(overflow=-2.0)),
+    laser_de=lambda: recipes.laser(share=0.5, adapt_every=1, unless="degenerate"),
+    autothink_3=lambda: recipes.autothink(3),
+    noisy=lambda: recipes.grpo(transforms=transforms.noise_corrected(forward=True), advantage=advantages.raw_reward()),
+    two_level=lambda: recipes.ragen(share=0.5, two_level=True),
+    gigpo_normalised=lambda: recipes.gigpo(normalise=True),
+    cgpo_ranking=lambda: recipes.cgpo("ranking"),
+    cgpo_dpo=lambda: recipes.cgpo("dpo"),
+    judged=lambda: recipes.trust_grpo(scores=transforms.component_scores("thinks")),
+    stepwise=lambda: recipes.prof(keep=2, scores=transforms.step_scores(separator="a")),
+    by_sequence=lambda: recipes.grpo(weight=losses.truncated_importance(level="sequence")),
+    by_mean=lambda: recipes.grpo(weight=losses.masked_importance(level="geometric")),
+    separate_clips=lambda: recipes.p3o(joint=False),
 )
+
+
+# Between them these have every part. The others only combine the same parts in other ways.
+WITH_EVERY_PART = [
+    "acre", "amft", "annealed_mix", "armorm", "autothink", "best_of_group", "canon", "carft", "cgpo_dpo", "clip_cov",
+    "clip_delta", "confucius3", "constrained_rlhf", "cooper", "copo", "corrected", "cosine", "critique_grpo",
+    "difficulty_weights", "direct_advantage", "divergences", "dph_rl", "dro", "dual_clip", "epo", "fapo", "funrl",
+    "gdpo", "gepo", "gigpo", "gmpo", "gradient_weighting", "grao", "gspo_token", "high_entropy", "hypervolume", "igpo",
+    "judged", "kimi_k15", "kl_cov", "laser", "lite_ppo", "llamarl", "loop", "math_shepherd", "mpo", "noisy", "opo",
+    "oreal", "oreo", "p3o", "pacs", "pama", "pass_at_k", "pav", "pf_ppo", "prime", "prl", "prm", "r1_reward", "ragen",
+    "rank_grpo", "ranked_dpo", "recap", "relift", "remax", "renorm", "rest_rl", "reward_ensemble", "rl_plus", "rloo",
+    "rlpr", "rorecomp", "rover", "salt", "sapo", "self_certainty", "stepwise", "targeted_entropy", "thr", "tw_grpo",
+    "w_reinforce",
+]  # fmt: skip
+TIERS = pytest.mark.cases(quick=("grpo", "dapo", "gspo", "ppo", "dpo"), slow=WITH_EVERY_PART)
+
+
+@functools.cache
+def made(name):
+    with chat.default_model("never loaded"):
+        return MAKERS[name]()
 
 
 def changed(x, function):
     return jax.tree.map(lambda array: function(array) if array.ndim > 2 else array, x)
 
 
-@pytest.fixture(params=ALGORITHMS)
+@pytest.fixture(params=MAKERS)
 def case(request):
-    algorithm = ALGORITHMS[request.param]
+    algorithm = made(request.param)
     x = arrays.inputs_for(algorithm, seed=zlib.crc32(request.param.encode()))
     return algorithm, arrays.runner(algorithm), x
 
 
-def test_every_part_is_in_one_of_these_algorithms():
-    modules = {inspect.getmodule(getattr(recipes, name)) for name in recipes.__all__}
-    modules |= {inspect.getmodule(part) for part in NAMES.values() if inspect.isfunction(part)}
-    source = "".join(map(inspect.getsource, modules)) + inspect.getsource(inspect.getmodule(changed))
-    unused = [
-        name
-        for module in (advantages, losses, selections, transforms)
-        for name in module.__all__
-        if source.count(name) <= source.count(f"def {name}(") + source.count(f'"{name}"')
-    ]
-    assert unused == ["is_flat"], "which only the metrics use"
+@pytest.mark.slow
+def test_these_algorithms_run_every_part_and_the_shape_annotations_are_true():
+    with watching() as seen:
+        for name in WITH_EVERY_PART:
+            algorithm = made.__wrapped__(name)
+            jax.eval_shape(arrays.traced(algorithm), arrays.inputs_for(algorithm))
+    parts = {(x, name): getattr(x, name) for x in (advantages, losses, selections, transforms) for name in x.__all__}
+    idle = [name for (_, name), x in parts.items() if name[0].islower() and not seen.ran(x)]
+    assert idle == ["is_flat", "perception"], "The metrics use the first, and tests/vision the second."
+    assert not seen.untrue, "\n".join(sorted(seen.untrue))
 
 
+@TIERS
 def test_padding_and_what_lies_under_the_mask_change_nothing(case):
     algorithm, run, x = case
     wide = changed(x, lambda array: np.pad(array, [(0, 0), (0, 0), (0, 3)] + [(0, 0)] * (array.ndim - 3)))
@@ -104,6 +127,7 @@ def test_padding_and_what_lies_under_the_mask_change_nothing(case):
             assert not grad[~found["batch"].mask].any()
 
 
+@TIERS
 def test_permuting_a_group_permutes_its_advantages_and_gradients(case, request):
     _, run, x = case
     rows, order = np.arange(B)[:, None], np.random.default_rng(0).permuted(np.tile(np.arange(G), (B, 1)), axis=1)
@@ -121,6 +145,7 @@ def test_permuting_a_group_permutes_its_advantages_and_gradients(case, request):
             np.testing.assert_allclose(grad[:B], expected["grads"][name][rows, order], atol=1e-5)
 
 
+@TIERS
 def test_degenerate_batches_give_finite_gradients(case):
     _, run, x = case
     ones, lone = np.ones((B, G), "f4"), np.arange(B * G * T).reshape(B, G, T) == 0
@@ -140,12 +165,14 @@ def test_degenerate_batches_give_finite_gradients(case):
         assert all(np.isfinite(y).all() for y in jax.tree.leaves((found["loss"], found["grads"]))), list(changes)
 
 
+@TIERS
 def test_a_nan_that_counts_is_not_hidden(case):
     _, run, x = case
     found = run(x | {"outputs": jax.tree.map(lambda array: array * np.nan, x["outputs"])})
     assert np.isnan(found["loss"])
 
 
+@TIERS
 def test_declarations_are_true(case):
     algorithm, run, x = case
     expected, other = run(x), arrays.inputs(seed=1000)["outputs"]

@@ -58,6 +58,7 @@ def encoded(tokenizer):
     return jrl.data.encode(tokenizer, examples, responses=True)
 
 
+@pytest.mark.slow
 def test_the_gradient_in_short_rows_on_a_mesh_is_that_of_the_plain_pass(folder):
     policy, params = tiny.load(folder, devices=4, fsdp=2, tensor=2)
     found, model = stored_rollout(encoded(policy.tokenizer)), replace(REWARD_MODEL, trained=True)
@@ -80,6 +81,7 @@ def test_the_gradient_in_short_rows_on_a_mesh_is_that_of_the_plain_pass(folder):
         assert tiny.relative_distance(gradient.other_grads[model.name][part], grads[part]) < 1e-4
 
 
+@pytest.mark.slow
 def test_in_the_step_it_is_jitted_reads_the_state_and_agrees_with_its_twin(folder):
     policy, params = tiny.load(folder.with_name("scorer-base"))
     reward = rewards.reward_model(policy.tokenizer, folder)

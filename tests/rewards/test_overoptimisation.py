@@ -52,6 +52,7 @@ def curves(trained, algorithm):
     return [metrics[f"reward/{name}/mean"].reshape(-1, 10).mean(axis=1) for name in ("reward_model", "true_reward")]
 
 
+@pytest.mark.repeated
 def test_the_true_reward_falls_as_the_score_rises_unless_the_kl_is_constrained(trained):
     score, truth = curves(trained, recipes.grpo())
     peak, end = truth.argmax(), truth[-3:].mean()

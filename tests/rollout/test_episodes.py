@@ -66,6 +66,7 @@ def assert_agrees_with_the_plain_model(model, rollout):
     np.testing.assert_allclose(rollout.logprobs, np.where(rollout.written, expected, 0), atol=1e-4)
 
 
+@pytest.mark.slow
 def test_an_environment_in_jax_gives_the_episodes_of_its_host_twin(model):
     on_host, _ = play(model, Counter(), max_turns=3)
     model, sampling = (replace(model[0], backend=tiny.SMALL_BLOCKS), model[1]), replace(SAMPLING, cache_tokens=120)
@@ -221,6 +222,7 @@ class Oracle(ArrayEnvironment):
         )
 
 
+@pytest.mark.repeated
 def test_a_tiny_model_learns_to_use_a_tool_but_not_one_whose_answers_are_scrambled(tmp_path):
     policy, params = tiny.load(tiny.write_model(tmp_path, num_hidden_layers=1, tie_word_embeddings=True))
     prompts = jrl.data.encode(policy.tokenizer, [{"prompt": "1"}] * 64)

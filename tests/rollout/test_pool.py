@@ -28,6 +28,7 @@ def responses(rollout):
     return [rollout.tokens[at][: rollout.length[at]].tolist() for at in np.ndindex(rollout.length.shape)]
 
 
+@pytest.mark.cases(quick=["ample", "one_response", "mesh"], slow=["gpu", "tpu"])
 @pytest.mark.parametrize(
     ("backend", "devices", "settings"),
     [
@@ -59,6 +60,7 @@ def long_tailed(rng, shape, limit):
     return np.clip(rng.lognormal(np.log(limit / 8), 1.0, shape), 1, limit).astype(np.int32)
 
 
+@pytest.mark.slow
 def test_the_pool_stays_four_fifths_full_while_responses_wait(model):
     policy = replace(model[0], backend=tiny.GPU, tokenizer=replace(model[0].tokenizer, stop_ids=())).for_sampling
     sampling, rng = Sampling(8, 256, cache_tokens=1024, narrowings=0), np.random.default_rng(0)

@@ -89,6 +89,7 @@ def test_equal_prompts_get_different_samples_and_the_seed_decides_them(model):
     np.testing.assert_array_equal(first.tokens, again.tokens)
 
 
+@pytest.mark.slow
 def test_frequencies_of_two_token_responses_match_the_model(model):
     policy, params = model
     prompt, size, count = tiny.prompts([6]), len(tiny.VOCABULARY), 30_000
@@ -140,6 +141,7 @@ def test_prefill_by_pages_gives_the_state_after_each_prompt(model):
     np.testing.assert_allclose(policy.logits(policy.head(params), hidden[:, None])[:, 0], expected, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_number_of_prompts(model):
     def temporary_bytes(count):
         lowered = tiny.sample.lower(*model, tiny.prompts([64] * count), KEY, Sampling(4, 32, slots=16))

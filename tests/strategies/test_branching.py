@@ -230,4 +230,4 @@ def test_strategies_are_refused_where_they_cannot_work():
             recipes.grpo(**changes)
     step = jrl.make_step(scripted.policy(), branching.latr(), says("x"), None)
     with pytest.raises(UserError, match="host strategy cannot run inside"):
-        jax.eval_shape(step.collect, step.abstract_state(), None)
+        jax.eval_shape(step.collect, jrl.TrainState(0, 0, None, {}, None), None)

@@ -53,6 +53,7 @@ def gathered(model, **settings):
     return step, state, tiny.collected(step, state, lambda _: dataset.batch(range(3)), dataset.examples)
 
 
+@pytest.mark.slow
 def test_each_role_is_sampled_and_trained_by_its_own_model_on_any_layout(folder):
     model = tiny.load(folder)
     step, state, pool = gathered(model)
@@ -70,6 +71,7 @@ def test_each_role_is_sampled_and_trained_by_its_own_model_on_any_layout(folder)
     np.testing.assert_array_equal(elsewhere.rollout.tokens, pool.rollout.tokens)
 
 
+@pytest.mark.slow
 def test_a_run_with_roles_and_a_memory_resumes_bit_for_bit_and_stops_compiling(folder, tmp_path, monkeypatch):
     tiny.train_on_one_device(monkeypatch)
     settings = {"model.name": folder, "reward": "own('tests.tiny:starts_odd') + length", "learning_rate": 1e-2}

@@ -43,6 +43,7 @@ def moved(params, seed=1):
     return optax.tree.add_scale(params, 0.1, optax.tree.random_like(jax.random.key(seed), params))
 
 
+@pytest.mark.cases(slow=["separate_critic"])
 @pytest.mark.parametrize("name", ["separate_critic", "contrastive"])
 def test_laws_1_and_2_hold_with_a_critic(folder, name):
     """One device with whole groups, against four with small microbatches."""
@@ -63,6 +64,7 @@ def test_laws_1_and_2_hold_with_a_critic(folder, name):
     assert tiny.relative_distance(changes[1], changes[0]) < 1e-4
 
 
+@pytest.mark.slow
 def test_a_teacher_of_another_size_sees_its_own_prompt_and_gives_the_dense_gradient(model, tmp_path):
     teacher = tiny.load(tiny.write_model(tmp_path, hidden_size=16, vocab_size=40))
     examples = [replace(x, contexts={"teacher": "1" * 9 * index + x.prompt}) for index, x in enumerate(EXAMPLES)]
@@ -88,6 +90,7 @@ def test_salsa_blends_its_reference(model):
     chex.assert_trees_all_close(state.models["reference"].params, expected, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_remax_scores_a_greedy_response_and_does_not_train_on_it(model):
     step, state, prompts = start(model, recipes.remax(), tiny.digit_share)
     rollout, values = jax.jit(step.collect)(state, prompts)
@@ -124,6 +127,7 @@ def test_dynamic_sampling_fills_the_batch_with_mixed_groups_inside_and_outside_j
     assert (pool.rollout.prompts.ids[pool.filled].tolist(), pool.rounds) == ([0, 3], 4), "it trains on what it has"
 
 
+@pytest.mark.slow
 def test_rlpr_reads_the_golds_probability_after_each_reasoning_from_the_model(model):
     algorithm = recipes.rlpr(marker="i", format_weight=0.0)
     step, state, prompts = start(model, algorithm, jrl.rewards.zero(), examples=algorithm.examples(EXAMPLES, [])[0])
@@ -144,6 +148,7 @@ def test_rlpr_reads_the_golds_probability_after_each_reasoning_from_the_model(mo
     assert (batch.tokens == marker)[batch.mask].any()
 
 
+@pytest.mark.slow
 def test_relift_stores_failures_and_releases_the_newest():
     (buffer,), x = recipes.relift(buffer=3).transforms, arrays.inputs_for(recipes.relift())
     batch = arrays.batch_of(jax.tree.map(jnp.asarray, x | {"outcome": np.repeat([[0.0], [1], [0], [1]], arrays.G, 1)}))

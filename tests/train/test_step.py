@@ -50,6 +50,7 @@ class TestTheTenLineAlgorithm:
         )
         return step, jrl.data.encode(policy.tokenizer, [{"question": f"{n} + {7 - n}?", "answer": 7} for n in range(8)])
 
+    @pytest.mark.slow
     def test_runs_under_jit_scan_and_vmap_and_learns(self, model, example):
         step, prompts = example
 
@@ -97,6 +98,7 @@ def test_the_gap_shows_a_trainer_at_the_wrong_temperature(model, step, prompts):
     assert metrics["logprob_gap/max"] > 0.05
 
 
+@pytest.mark.slow
 def test_bfloat16_logs_its_gap_and_keeps_updates_too_small_for_it(model_folder, prompts):
     policy, params = tiny.load(model_folder, "bfloat16")
     step = jrl.make_step(policy, jrl.recipes.grpo(importance_cap=2.0), tiny.digit_share, optax.adam(1e-5), SAMPLING)

@@ -81,6 +81,7 @@ def test_an_answer_that_hangs_scores_zero_and_the_next_is_checked_from_any_threa
         assert list(thread.map(lambda answer: check(answer, "6"), answers)) == [1, 0, 1]
 
 
+@pytest.mark.slow
 def test_every_hard_case(shared_data):
     rows = rows_of(shared_data / "math_cases.jsonl")
     assert [row["why"] for row in rows if check(row["completion"], row["answer"]) != row["reward"]] == []

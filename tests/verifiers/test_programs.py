@@ -67,6 +67,7 @@ def test_kinds_of_tests(solution, tests, expected):
     assert verifiers.code(solution, tests) == expected
 
 
+@pytest.mark.slow
 def test_humaneval_solutions_pass_and_emptied_ones_fail(shared_data):
     with gzip.open(shared_data / "humaneval" / "HumanEval.jsonl.gz") as file:
         rows = list(map(json.loads, file))

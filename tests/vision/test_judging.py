@@ -5,6 +5,7 @@ import base64
 import jax
 import numpy as np
 import optax
+import pytest
 
 import jaxrl_llm as jrl
 from jaxrl_llm import chat, judges, rewards
@@ -15,6 +16,7 @@ from tests import chats, tiny
 ROWS = jrl.data.to_examples({"question": "What?", "image": tiny.noise(12, 8, seed)} for seed in range(2))
 
 
+@pytest.mark.slow
 def test_a_reward_model_scores_alike_in_the_step_and_on_text(seeing_folders, tmp_path):
     (policy, params), rng = tiny.load(seeing_folders["qwen2_5_vl"]), np.random.default_rng(0)
     scorer, weights = jrl.models.load(tiny.write_seeing(tmp_path, "qwen2_5_vl", seed=1), scores=jrl.parts.ScoreHead())

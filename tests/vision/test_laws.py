@@ -54,6 +54,7 @@ def check_agreement(policy, params, rollout):
         assert np.abs(found - rollout.logprobs)[rollout.written].max() < 1e-4
 
 
+@pytest.mark.cases(slow=["idefics3"])
 @pytest.mark.parametrize("kind", tiny.SEEING)
 def test_agreement_and_split_invariance_with_a_trained_tower(kind, seeing_folders):
     policy, params = load(seeing_folders[kind], train_tower=True)
@@ -80,6 +81,7 @@ class Gallery(Environment):
         return Feedback(" is ", reward=seed % 2, images=images)
 
 
+@pytest.mark.cases(quick=["idefics3-1"])
 @pytest.mark.parametrize(("kind", "devices"), [("idefics3", 1), ("qwen2_5_vl", 2)])
 def test_agreement_with_images_from_tools_and_after_branching(kind, devices, seeing_folders):
     (policy, params), episodes = load(seeing_folders[kind], devices), Episodes(Gallery(), 3)
@@ -105,6 +107,7 @@ def test_agreement_with_images_from_tools_and_after_branching(kind, devices, see
         assert 0 < metrics["logprob_gap/max"] < 1e-4
 
 
+@pytest.mark.slow
 def test_a_demonstration_holds_the_images_that_its_actions_bring(seeing_folders):
     policy, params = load(seeing_folders["qwen2_5_vl"])
     rows = jrl.data.to_examples([ROWS[2] | {"actions": ["1", "2", "3"]}])
@@ -118,6 +121,7 @@ def test_a_demonstration_holds_the_images_that_its_actions_bring(seeing_folders)
     np.testing.assert_allclose(found[batch.mask], expected[batch.mask], atol=1e-4)
 
 
+@pytest.mark.cases(slow=["False-1"])
 @pytest.mark.parametrize(("train_tower", "passes"), [(False, 1), (True, 4)])
 def test_an_image_is_encoded_once_for_its_group(train_tower, passes, seeing_folders, monkeypatch):
     """A trained tower runs to sample, for the reference, and for the update, whose backward pass repeats it."""
@@ -144,6 +148,7 @@ def test_an_image_is_encoded_once_for_its_group(train_tower, passes, seeing_fold
     assert (tiny.relative_distance(state.params["tower"], params["tower"]) > 0) == train_tower
 
 
+@pytest.mark.slow
 def test_a_run_resumes_bit_for_bit_compiles_once_and_exports(seeing_folders, tmp_path, caplog):
     for number, size in enumerate([(20, 12), (8, 8), (9, 31), (30, 5)]):
         tiny.noise(*size).save(tmp_path / f"{number}.png")

@@ -6,10 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 
 import jaxrl_llm as jrl
 
 
+@pytest.mark.repeated
 def test_it_learns_from_the_image_and_not_when_the_images_are_shuffled(seeing_folders):
     mesh, rng = jrl.parallel.make_mesh(devices=jax.devices()[:1]), np.random.default_rng(0)
     policy, params = jrl.models.load(seeing_folders["idefics3"], mesh=mesh, image_size=8)

@@ -112,6 +112,7 @@ def test_two_hosts_give_the_tokens_loss_and_gradients_of_one(config, unbroken, t
     assert tiny.relative_distance(found.opt_state[1][0].mu, expected.opt_state[1][0].mu) < 1e-4
 
 
+@pytest.mark.slow
 def test_each_row_is_scored_once_and_one_host_talks(unbroken):
     scored = [list(map(json.loads, (unbroken.scored / f"{host}.jsonl").read_text().splitlines())) for host in range(2)]
     samples = unbroken.directory.samples.read()

@@ -77,6 +77,7 @@ def test_the_reward_model_learns_while_the_policy_rests_and_then_rewards_it(unbr
         load_run(after_sft, model="reward_model")
 
 
+@pytest.mark.slow
 def test_the_exported_reward_model_gives_the_rewards_that_ppo_got(unbroken, folder, tmp_path):
     export_run(unbroken[0].path, tmp_path / "out", model="reward_model")
     examples = {x.prompt: x for x in read_examples(folder / "train.jsonl")}

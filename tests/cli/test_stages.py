@@ -86,6 +86,7 @@ def test_a_run_resumes_bit_for_bit_within_a_stage_and_between_two(config, unbrok
     assert untimed(directory) == untimed(unbroken[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("key", ["stages.0.steps", "stages.1.learning_rate"])
 def test_a_stage_cannot_change_on_resuming(config, unbroken, key):
     with pytest.raises(UserError, match=f"Cannot resume.*{key}"):

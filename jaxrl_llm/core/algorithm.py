@@ -112,15 +112,19 @@ class Algorithm:
         require(not (self.refill and strategy.reshapes), "This strategy makes its own groups, so none can be refilled.")
 
     def holding(self, *models: Model) -> "Algorithm":
-        """With these models too. One whose name is in use already only adds its source and its score head."""
+        """The algorithm with more models for the state to keep, such as a reward's. One whose name is in use already
+        only adds its source and its score head.
+        """
         return replace(self, held=(*self.held, *models)) if models else self
 
     @property
     def plays_on_host(self) -> bool:
+        """Whether Python code runs between the sampler's programs, for a strategy or an environment."""
         return self.samples and (self.strategy is not None or (self.episodes is not None and self.episodes.on_host))
 
     @functools.cached_property
     def objective(self) -> Loss:
+        """The `loss`, with its declarations."""
         return Loss.of(self.loss, "loss")
 
     @functools.cached_property
@@ -139,7 +143,7 @@ class Algorithm:
 
     @functools.cached_property
     def declared(self) -> Part:
-        """What all the parts declare, together."""
+        """What all the algorithm's parts declare, merged: the readouts, models and traits that a step must provide."""
         selection, own = self.refill and self.refill.selection, [traits.MINIBATCHES] * (self.minibatches > 1)
         own += [traits.EPISODES] * bool(self.episodes and self.samples)
         own += [traits.VALUE_LOSS] * any(map(readouts.is_value, self.objective.readouts.values()))
@@ -216,6 +220,9 @@ class Algorithm:
         return len({*before, *[REFERENCE.name] * self.declared.uses_reference}), trained, len(during) - trained
 
     def check(self, prompts: int, more_traits: Collection[str] = ()) -> None:
+        """Raises an error if the parts conflict with `more_traits`, or if so many `prompts` cannot be split into
+        minibatches.
+        """
         self.declared.check(more_traits)
         require(
             prompts % self.minibatches == 0,

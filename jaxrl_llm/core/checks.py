@@ -30,6 +30,7 @@ def check_sampling(algorithm: Algorithm, sampling: Sampling) -> None:
 
 
 def check_models(algorithm: Algorithm, policy: Policy, models: Mapping[str, Policy]) -> None:
+    """Refuses a policy or another model that lacks the head, the tokenizer or the mesh that the algorithm needs."""
     require(
         not policy.scores,
         "The policy is a reward model, which writes no text. Score with it as reward=\"reward_model('NAME')\", or "

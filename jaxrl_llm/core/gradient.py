@@ -30,14 +30,16 @@ Named = Mapping[str, Params]
 
 
 class Gradient(NamedTuple):
+    """The loss on a batch, with its metrics and its gradients."""
+
     loss: Float[Array, ""]
     metrics: Metrics
     grads: Params
-    """For the policy's weights that are trained; empty if the loss does not use it."""
+    """The gradient for the policy's trained weights. It is empty if the loss does not use the policy."""
     outputs: Outputs
     """The readouts for the loss's relevant responses; fillers for the others."""
     other_grads: Named
-    """For the other trained models that the loss reads."""
+    """By name, the gradients for the other trained models that the loss reads."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,7 @@ class Learner:
     """By role: the model that takes the policy's place, in every readout, for that role's episodes."""
 
     def on(self, mesh: Mesh) -> "Learner":
+        """The same learner with all its models on another mesh."""
         return replace(self, policy=self.policy.on(mesh), models={name: x.on(mesh) for name, x in self.models.items()})
 
     def policy_of(self, name: str, params: Params) -> Policy:
@@ -116,7 +119,9 @@ class Learner:
     def _passes(
         self, named: Named, batch: Batch, readouts: Mapping[str, Readout], selected: Array | None
     ) -> list[MicrobatchLoop]:
-        """One for the policy's responses, and one for those of each model that acts in its place."""
+        """A loop over microbatches for the policy's responses, and one for those of each model that plays a role in its
+        place.
+        """
         selected, shares = has_tokens(batch) if selected is None else selected, dict[Model, Array]()
         reads_policy = any(POLICY in models_of(readout) for readout in readouts.values())
         for role, model in self.actors.items() if reads_policy and batch.roles else ():

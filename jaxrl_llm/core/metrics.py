@@ -10,14 +10,16 @@ from jaxrl_llm.types import Batch, Metrics, Origin, Rollout, Score, Stop
 
 
 def own_samples(rollout: Rollout, strategy: Strategy | None = None) -> Array:
-    """The policy's plain samples in the first role."""
+    """Marks the policy's plain samples. Of a strategy's roles only the first counts."""
     roles = rollout.roles
     in_role = roles[strategy.roles[0].name] if strategy and roles else True
     return rollout.valid & (rollout.origin == Origin.POLICY.value) & in_role
 
 
 def rollout_metrics(rollout: Rollout, batch: Batch, strategy: Strategy | None = None) -> Metrics:
-    """Of the policy's own samples in the first role, or of all responses if there are none, before any transform."""
+    """The metrics of rewards and lengths, before any transform. They cover the policy's own samples, or all responses
+    if there are none.
+    """
     roles, whole = rollout.roles, batch
     own = own_samples(rollout, strategy)
     own = jnp.where(own.any(), own, rollout.valid)
@@ -51,7 +53,7 @@ def rollout_metrics(rollout: Rollout, batch: Batch, strategy: Strategy | None = 
 
 
 def age_metrics(rollout: Rollout, step: Array) -> Metrics:
-    """How many steps ago the weights that wrote the policy's tokens were new."""
+    """The metrics of staleness: how many steps ago the weights that wrote the policy's tokens were new."""
     is_others = (rollout.origin == Origin.DATA.value) | (rollout.origin == Origin.OTHER_MODEL.value)
     own, age = rollout.written & ~is_others[..., None], step - rollout.version
     return {"staleness/mean": masked.mean(age, own), "staleness/max": jnp.max(age, where=own, initial=0)}

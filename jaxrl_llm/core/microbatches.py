@@ -30,7 +30,8 @@ _CUTOFFS = "the cut-offs"  # They are cut into chunks with the hidden states, un
 
 @dataclass(frozen=True, eq=False)
 class MicrobatchLoop:
-    """All models get the same rows, but for their prompts: responses lie where the longest prompt puts them.
+    """Runs some models over a batch, one packed microbatch after another. All models get the same rows but for their
+    prompts, so responses lie where the longest prompt puts them.
 
     A reward model reads on to a response's closing, so with one each response takes up a few more places.
     """
@@ -43,7 +44,9 @@ class MicrobatchLoop:
     temperature: float
     microbatching: Microbatching
     apart: Collection[str] = ()
-    """The models that are no copies of the policy, so that what its tower made of the images is of no use to them."""
+    """The models that are not copies of the policy. They encode images themselves, and do not use the policy's
+    features.
+    """
 
     @property
     def _layout(self) -> Layout:
@@ -86,7 +89,9 @@ class MicrobatchLoop:
         return pack(batch, self.selected, self._size[1])
 
     def loop(self, body: Any, start: Any) -> Any:
-        """Folds `body(rows, carry)` over the microbatches. `rows` is by model."""
+        """Folds `body(rows, carry)` over the microbatches, from the carry `start`. `rows` has each model's `Rows`, by
+        name.
+        """
         packing, wide, width = self._packing, self._wide, self.batch.tokens.shape[-1]
 
         def rows(name: str, index: Array) -> Rows:
@@ -103,7 +108,7 @@ class MicrobatchLoop:
             return jax.lax.fori_loop(0, packing.microbatches(*self._size), turn, start)
 
     def features(self, name: str, weights: Params) -> Features:
-        """Of the prompts' images and of the responses'. They are the same for all microbatches."""
+        """A model's features of the prompts' images and of the responses'. They are the same for all microbatches."""
 
         def seen(images: Images | None, wanted: Array) -> Array | None:
             if images is None:
@@ -173,7 +178,7 @@ class MicrobatchLoop:
         return apply_heads(weights, after, prompts)
 
     def fillers(self) -> Outputs:
-        """Stand-ins for responses that the models have not seen. Their log-probabilities give a ratio of 1."""
+        """Readouts that stand in for the responses that the models skip. Their log-probabilities give a ratio of 1."""
         batch, rows = self.batch, self._layout.count("rows")
         heads = {name: policy.head(policy.abstract_params) for name, policy in self.policies.items()}
         states = {
@@ -190,6 +195,8 @@ class MicrobatchLoop:
         return fillers
 
     def scatter(self, outputs: Outputs, rows: Mapping[str, Rows], fresh: Outputs) -> Outputs:
+        """The batch's `[B,G,T]` readouts, with the `fresh` ones of one microbatch written into their places."""
+
         def put(whole: Array, part: Array) -> Array:
             flat = whole.reshape(-1, *whole.shape[3:]).at[_source(rows)].set(part, mode="drop")
             return self._layout.constrain(flat.reshape(whole.shape))
@@ -197,11 +204,12 @@ class MicrobatchLoop:
         return {**outputs, **{name: put(outputs[name], part) for name, part in fresh.items()}}
 
     def gather(self, outputs: Outputs, rows: Mapping[str, Rows]) -> Outputs:
+        """The entries of `[B,G,T]` arrays that belong to one microbatch, as `[R,L]`."""
         flat = jax.tree.map(lambda x: x.reshape(-1, *x.shape[3:]), outputs)
         return jax.tree.map(lambda x: x.at[_source(rows)].get(mode="fill", fill_value=0), flat)
 
     def work(self) -> Metrics:
-        """What the pass is spent on."""
+        """Metrics of the pass: how many microbatches and tokens it takes, how full its rows are, and what it skips."""
         batch, packing, (rows, length) = self.batch, self._packing, self._size
         trained = (packing.ends > packing.starts).reshape(batch.length.shape)
         microbatches = packing.microbatches(rows, length)

@@ -42,7 +42,7 @@ class Microbatching:
             raise unknown("speed.remat", str(self.remat), (_AUTO, *REMAT_POLICIES))
 
     def chosen(self, policy: Policy, groups: int, group_size: int, prompt: int, response: int) -> tuple[int, str]:
-        """The row's length and the rematerialisation, for a batch with the sizes B, G, P and T."""
+        """The length of a row and the rematerialisation policy, for a batch with the sizes B, G, P and T."""
         backend, longest = policy.backend, prompt - 1 + response
         require(
             self.tokens is None or self.tokens >= longest,
@@ -72,7 +72,7 @@ class Microbatching:
 
 
 class Rows(NamedTuple):
-    """One microbatch."""
+    """One microbatch: R packed rows of L tokens."""
 
     tokens: Int[Array, "R L"]
     targets: Int[Array, "R L"]
@@ -92,6 +92,7 @@ class Packing(NamedTuple):
     ends: Int[Array, "N"]
 
     def microbatches(self, rows: int, length: int) -> Int[Array, ""]:
+        """How many microbatches of `rows` rows with this `length` the responses fill."""
         return -(-self.ends[-1] // (rows * length))
 
     def rows(self, batch: Batch, index: Array, rows: int, length: int) -> Rows:

@@ -24,6 +24,8 @@ from jaxrl_llm.types import Batch, Metrics, Prompts, Rollout
 
 @dataclass(frozen=True, eq=False)
 class Phases:
+    """The models, algorithm, reward and optimiser of a step, and the pure functions that they make."""
+
     learner: Learner
     algorithm: Algorithm
     reward: Reward | None
@@ -54,6 +56,7 @@ class Phases:
         return to_batch(self.reward, rollout, values, self.sampling.max_new_tokens)
 
     def prepare_pool(self, state: TrainState, pool: Scored) -> tuple[TrainState, Batch]:
+        """`prepare` for a pool, whose prompts then count as drawn."""
         batch = prepare.with_read(self.batch(pool.rollout, pool.values), pool.read)
         if self.reward:
             batch = replace(batch, scalars=batch.scalars | age_metrics(pool.rollout, state.step))

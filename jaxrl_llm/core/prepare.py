@@ -26,7 +26,7 @@ Memory = dict[str, Any]
 
 @dataclass(frozen=True)
 class ModelProbe:
-    """The `Probe` of a learner with these weights."""
+    """The `Probe` that transforms and rewards get: a learner's models, with these weights."""
 
     learner: Learner
     params: Params
@@ -70,7 +70,9 @@ def _with_all_features(policy: Policy, params: Params, batch: Batch) -> Batch:
 
 
 def run_pipeline(algorithm: Algorithm, batch: Batch, memory: Memory, models: Probe) -> tuple[Batch, Memory]:
-    """The models are read once, as late as possible, so that responses which a transform drops cost nothing."""
+    """Applies the transforms and the advantage in order, and returns the batch and the transforms' new memory. The
+    models are read once, as late as possible, so that responses which a transform drops cost nothing.
+    """
     given, memory, is_read = batch, dict(memory), False
     for index, transform in enumerate(algorithm.pipeline):
         if not is_read and (transform.reads or transform.uses_reference):
@@ -89,7 +91,9 @@ def run_pipeline(algorithm: Algorithm, batch: Batch, memory: Memory, models: Pro
 
 
 def observe(algorithm: Algorithm, metrics: Metrics, memory: Memory) -> Memory:
-    """A state that would no longer be finite stays as it was."""
+    """The transforms' memory after they have seen a step's metrics. A memory that would no longer be finite stays as it
+    was.
+    """
     memory = dict(memory)
     for transform in algorithm.pipeline:
         if transform.observe:
@@ -100,12 +104,13 @@ def observe(algorithm: Algorithm, metrics: Metrics, memory: Memory) -> Memory:
 
 
 def wanted(algorithm: Algorithm) -> dict[str, Readout]:
-    """What is read before the updates."""
+    """By name, the readouts that the algorithm needs from before the updates."""
     reference = {"ref_logprobs": readouts.of(readouts.logprobs, REFERENCE)} if algorithm.declared.uses_reference else {}
     return {**algorithm.declared.reads, **reference}
 
 
 def with_read(batch: Batch, found: Outputs) -> Batch:
+    """The batch with readouts from before the updates, each put into its field."""
     known = _known(batch) | dict(found)
     old_logprobs, ref_logprobs, _ = known.pop("logprobs"), known.pop("ref_logprobs"), known.pop(ROUTES, None)
     old = {name: value for name, value in known.items() if value is not None}

@@ -16,6 +16,8 @@ from jaxrl_llm.types import Params
 
 
 class ModelState(NamedTuple):
+    """The weights of a model other than the policy, and its optimiser's state if it is trained."""
+
     params: Params
     """A copy of the policy holds only the weights that the policy trains, so with LoRA only an adapter.
 
@@ -54,7 +56,7 @@ class TrainState:
 
 
 def copy_of(policy: Policy, model: Model) -> Policy:
-    """The policy with the heads that `model` has."""
+    """The network of a `model` that is a copy of the policy: the policy's, with that model's heads."""
     if model.scores:
         return policy.with_scores(model.scores)
     return policy.with_value_head if model.value_head and not policy.value_head else policy
@@ -82,7 +84,9 @@ def other_weights(learner: Learner, state: TrainState) -> Named:
 
 
 def shardings(learner: Learner, state: TrainState) -> TrainState:
-    """Wherever the state holds a tree like a model's weights, such as Adam's moments, it is sharded as they are."""
+    """The sharding of each array in a state. A tree like a model's weights, such as Adam's moments, is sharded as they
+    are.
+    """
     models = {name: like_weights(learner.policy_of(name, x.params), x) for name, x in state.models.items()}
     return replace(like_weights(learner.policy, replace(state, models={})), models=models)
 
@@ -93,6 +97,9 @@ def lay_out(learner: Learner, state: TrainState) -> TrainState:
 
 
 def like_weights(policy: Policy, state: Any) -> Any:
+    """Shardings for any tree: a part that mirrors the policy's weights is sharded as they are, and the rest is
+    replicated.
+    """
     replicated = policy.layout.sharding()
     models = policy.abstract_params, policy.split(policy.abstract_params)[0]
     mirrored: dict[Any, Params] = {jax.tree.structure(weights): weights for weights in models}

@@ -23,13 +23,16 @@ touch "$HOME/ready"
 END
 chmod +x .venv/bin/jaxrl-llm
 """
+NOTING = """#!/bin/sh
+echo "${0##*/} $*" >>"$FAKE_CLOUD/noted"
+"""
 
 
 class Cloud:
     def __init__(self, folder):
         self.folder, self.host = folder, folder / "hosts" / "rl"
         gcloud = f'#!/bin/sh\nexec {shlex.join([sys.executable, str(Path(__file__).with_name("fake_gcloud.py"))])} "$@"'
-        for name, text in dict(gcloud=gcloud, python3=PYTHON).items():
+        for name, text in dict(gcloud=gcloud, python3=PYTHON, sudo=NOTING, loginctl=NOTING).items():
             (folder / name).write_text(text)
             (folder / name).chmod(0o755)
         self.environment = dict(PATH=f"{folder}:{os.environ['PATH']}", FAKE_CLOUD=str(folder), TPU_POLL_SECONDS="0.05")
@@ -103,6 +106,32 @@ def test_resume_gives_up_on_a_run_that_cannot_work(cloud, code, message):
     assert message in cloud("resume.sh", "--watch", "--", *AWKWARD, status=2)
 
 
+def test_an_outage_of_the_hub_is_no_mistake(cloud):
+    (cloud.folder / "next").write_text(
+        'echo x >>"$FAKE_CLOUD/tries"; (($(wc -l <"$FAKE_CLOUD/tries") > 4)) && exit\n'
+        'echo "error: The model could not be fetched. This may pass, so try again."; exit 2'
+    )
+    assert "is finished" in cloud("resume.sh", "--watch", "--", *AWKWARD)
+
+
+def test_the_key_is_in_an_agent_for_copying_and_a_model_goes_where_there_is_room(cloud):
+    (cloud.folder / ".ssh").mkdir()
+    (cloud.folder / ".ssh" / "google_compute_engine").touch()
+    programs = {
+        "ssh-agent": '#!/bin/sh\nsleep 60 >/dev/null 2>&1 &\necho "SSH_AGENT_PID=$!"',
+        "ssh-add": NOTING + '[ "$1" != -T ]',
+        "df": '#!/bin/sh\n[ "$2" = /dev/shm ] && echo 200 || echo 90',
+    }
+    for name, text in programs.items():
+        (cloud.folder / name).write_text(text)
+        (cloud.folder / name).chmod(0o755)
+    (cloud.folder / "next").write_text('echo "$HF_HUB_CACHE" >"$HOME/hub"')
+    cloud.environment["HOME"] = str(cloud.folder)
+    cloud("resume.sh", "--watch", "--", *AWKWARD)
+    assert f"ssh-add -q {cloud.folder}/.ssh/google_compute_engine" in (cloud.folder / "noted").read_text()
+    assert (cloud.host / "hub").read_text() == "/dev/shm/huggingface\n"
+
+
 @pytest.mark.parametrize("script", ["create", "setup", "launch", "logs", "stop", "resume", "delete"])
 def test_a_dry_run_prints_commands_and_calls_nothing(cloud, script):
     assert "gcloud compute tpus" in cloud(f"{script}.sh", "--dry-run", "--", *AWKWARD)
@@ -134,5 +163,6 @@ def test_the_jobset_has_a_pod_for_each_host_and_the_arguments_unchanged(cloud):
     (job,) = yaml.safe_load(cloud("gke.sh", *options, "--", *AWKWARD))["spec"]["replicatedJobs"]
     pod = job["template"]["spec"]["template"]["spec"]
     assert (job["replicas"], job["template"]["spec"]["parallelism"]) == (3, 8)
+    assert (pod["hostNetwork"], pod["serviceAccountName"]) == (False, "default"), "Workload Identity must apply"
     assert sorted(pod["nodeSelector"].values()) == ["2x4x4", "tpu-v5p-slice"]
     assert pod["containers"][0]["args"] == ["train", *(word.replace("$", "$$") for word in AWKWARD), "--distributed"]

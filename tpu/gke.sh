@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# gke.sh --name NAME --image IMAGE --type v5e-16 --topology 4x4 [--slices N] -- CONFIG --workdir gs://BUCKET/RUN ...
+# gke.sh --name NAME --image IMAGE --type v5e-16 --topology 4x4 [--slices N] [--service-account NAME] -- CONFIG --workdir gs://BUCKET/RUN ...
 # Fills in jobset.yaml and applies it with kubectl. --dry-run prints the manifest.
 set -euo pipefail
 # shellcheck source=tpu/options.sh
@@ -22,6 +22,7 @@ arguments=$(python3 -c 'import json, sys; print(json.dumps([a.replace("$", "$$")
   train "${train[@]}" --distributed)
 manifest=$(
   NAME=$name SLICES=$slices HOSTS=$((chips / 4)) ACCELERATOR=$accelerator TOPOLOGY=$topology IMAGE=$image \
+    ACCOUNT=$service_account HOST_NETWORK=$([[ $host_network ]] && echo true || echo false) \
     ARGUMENTS=$arguments python3 -c 'import os, string, sys; print(string.Template(sys.stdin.read()).substitute(os.environ))' \
     <"$here/jobset.yaml"
 )

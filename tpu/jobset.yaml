@@ -20,7 +20,8 @@ spec:
             spec:
               restartPolicy: Never
               terminationGracePeriodSeconds: 600 # To finish a step and save it.
-              hostNetwork: true
+              serviceAccountName: "${ACCOUNT}"
+              hostNetwork: ${HOST_NETWORK} # It is faster between slices, but bypasses Workload Identity.
               dnsPolicy: ClusterFirstWithHostNet
               nodeSelector:
                 cloud.google.com/gke-tpu-accelerator: ${ACCELERATOR}
@@ -31,6 +32,8 @@ spec:
                   command: [jaxrl-llm]
                   args: ${ARGUMENTS}
                   env:
+                    - name: HF_HUB_CACHE
+                      value: /hub
                     - name: HF_TOKEN
                       valueFrom:
                         secretKeyRef: {name: huggingface, key: token, optional: true}
@@ -40,3 +43,8 @@ spec:
                   resources:
                     limits:
                       google.com/tpu: 4
+                  volumeMounts:
+                    - {name: hub, mountPath: /hub}
+              volumes:
+                - name: hub # Each host downloads the whole model, which may be larger than a node's disk.
+                  emptyDir: {medium: Memory}

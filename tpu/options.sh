@@ -4,6 +4,7 @@
 here=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
 name=${TPU_NAME:-} zone=${TPU_ZONE:-} project=${TPU_PROJECT:-} type=${TPU_TYPE:-} slices=${TPU_SLICES:-1}
 poll=${TPU_POLL_SECONDS:-30} spot='' dry_run='' watch='' token_file='' image='' topology=''
+service_account=default host_network=''
 train=()
 
 fail() {
@@ -19,13 +20,13 @@ usage() {
 while (($#)); do
   if [[ $1 == --*=* ]]; then set -- "${1%%=*}" "${1#*=}" "${@:2}"; fi
   case $1 in
-    --name | --zone | --project | --type | --slices | --token-file | --image | --topology)
+    --name | --zone | --project | --type | --slices | --token-file | --image | --topology | --service-account)
       (($# > 1)) || fail "$1 needs a value."
       variable=${1#--}
       printf -v "${variable//-/_}" %s "$2"
       shift
       ;;
-    --spot | --dry-run | --watch)
+    --spot | --dry-run | --watch | --host-network)
       variable=${1#--}
       printf -v "${variable//-/_}" yes
       ;;
@@ -118,11 +119,23 @@ copy_to() {
   tpus tpu-vm scp "$2" "$1:$3" --worker=all
 }
 
+# gcloud copies to several hosts only with its key in an agent. If it is in none, this starts one for the caller to end.
+load_key() {
+  local key=${HOME:-}/.ssh/google_compute_engine
+  [[ -f $key ]] || on_nodes ssh_to true # The first connection makes the key.
+  if [[ -f $key ]] && ! ssh-add -T "$key.pub" 2>/dev/null; then
+    eval "$(ssh-agent -s)" >/dev/null
+    agent=$SSH_AGENT_PID
+    ssh-add -q "$key"
+  fi
+}
+
 set_up() (
   [[ ! $token_file || -r $token_file ]] || fail "Cannot read --token-file $token_file."
-  scratch=$(mktemp -d)
-  trap 'rm -r "$scratch"' EXIT
+  scratch=$(mktemp -d) agent=''
+  trap 'rm -r "$scratch"; [[ ! $agent ]] || kill "$agent"' EXIT
   if [[ ! $dry_run ]]; then
+    load_key
     git -C "$here/.." ls-files -z --cached --others --exclude-standard |
       (cd "$here/.." && while IFS= read -r -d '' file; do [[ ! -e $file ]] || printf '%s\0' "$file"; done) |
       tar -C "$here/.." --null -T - -czf "$scratch/code.tar.gz"

@@ -19,7 +19,8 @@ if [[ $dry_run ]]; then
   exit
 fi
 
-launches=0
+costly="Its VMs cost money until delete.sh."
+launches=0 outages=0
 while true; do
   found=$(state)
   case $found in
@@ -28,7 +29,7 @@ while true; do
       create
       set_up
       workers start "${train[@]}"
-      launches=0
+      launches=0 outages=0
       ;;
     ACTIVE)
       # A host that does not answer is being preempted, or will answer next time.
@@ -36,12 +37,16 @@ while true; do
         *"status: silent"*) echo "Not all hosts of $name answer." >&2 ;;
         *"status: running"*) echo "The run is going." >&2 ;;
         *"status: bare"*) set_up && workers start "${train[@]}" ;;
-        *"status: mistake"*) fail "The run ended with a mistake in its config or data. See logs.sh, then use launch.sh." ;;
-        *"status: interrupted"*)
-          ((++launches <= 3)) || fail "The run has failed three times on these VMs. See logs.sh."
+        *"status: mistake"*) fail "The run ended with a mistake in its config or data. See logs.sh, then use launch.sh. $costly" ;;
+        *"status: outage"*)
+          ((++outages <= 60)) || fail "The Hugging Face hub could not be reached in 60 tries. See logs.sh. $costly"
           workers start "${train[@]}"
           ;;
-        *"status: finished"*) echo "The run is finished. Its VMs cost money until delete.sh." && exit ;;
+        *"status: interrupted"*)
+          ((++launches <= 3)) || fail "The run has failed three times on these VMs. See logs.sh. $costly"
+          workers start "${train[@]}"
+          ;;
+        *"status: finished"*) echo "The run is finished. $costly" && exit ;;
       esac
       ;;
     *) echo "$name is $found." >&2 ;;

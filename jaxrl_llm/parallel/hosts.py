@@ -24,6 +24,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxrl_llm import jax_internals
 from jaxrl_llm.errors import UserError, describe, require
 from jaxrl_llm.parallel import dispatch_lock
+from jaxrl_llm.parallel.launchers import bind_address, owns_visible_gpus
 
 __all__ = ["connect", "is_leader"]
 
@@ -63,13 +64,19 @@ def connect(
     if coordinator is not None and count is not None and index is not None:
         require(0 <= index < count, f"--process-id must be from 0 to {count - 1}, but it is {index}.")
         require(coordinator.rpartition(":")[2].isdigit(), f"--coordinator must be HOST:PORT, not '{coordinator}'.")
-        options = dict(cluster_detection_method="deactivate", coordinator_bind_address=coordinator)
+        options = dict(cluster_detection_method="deactivate", coordinator_bind_address=bind_address(coordinator))
+    # That service takes SIGTERM for itself, so a run that was told to stop before its first step would go on.
+    jax.config.update("jax_enable_preemption_service", False)
+    visible = {name: jax.config.values[name] for name in ("jax_cuda_visible_devices", "jax_rocm_visible_devices")}
     try:
         jax.distributed.initialize(coordinator, count, index, heartbeat_timeout_seconds=HEARTBEAT_SECONDS, **options)
     except ValueError as error:
         raise UserError(
             f"Cannot find the other hosts ({error}) Give --coordinator, --processes and --process-id."
         ) from error
+    if owns_visible_gpus(os.environ):  # JAX has just limited this process to one.
+        for name, value in visible.items():
+            jax.config.update(name, value)
     _timeout_s = timeout_s
     if jax.default_backend() == "cpu":  # A program read from the cache can hang in its first collective there.
         jax.config.update("jax_enable_compilation_cache", False)

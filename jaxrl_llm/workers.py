@@ -2,6 +2,7 @@
 
 import enum
 import faulthandler
+import functools
 import multiprocessing
 import os
 import queue
@@ -20,6 +21,7 @@ from jaxrl_llm.importing import import_object
 
 _START_TIMEOUT_S = 600.0
 _GRACE_S = 10.0
+_running: "weakref.WeakSet[_Worker]" = weakref.WeakSet()
 
 
 class Failure(enum.Enum):
@@ -34,8 +36,15 @@ def cores() -> int:
 
 def in_parallel(function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
     """For functions that wait for other processes."""
-    with ThreadPoolExecutor(cores()) as threads:
+    threads = ThreadPoolExecutor(cores())
+    try:
         return list(threads.map(function, items))
+    except KeyboardInterrupt:
+        for worker in list(_running):  # The threads that wait for them then end.
+            worker.kill()
+        raise
+    finally:
+        threads.shutdown(wait=False, cancel_futures=True)
 
 
 class WorkerPool:
@@ -54,7 +63,11 @@ class WorkerPool:
             worker = self._idle.get_nowait()
         except queue.Empty:
             worker = _Worker(self._setup)
-        reply = worker.ask(request, self._timeout_s)
+        try:
+            reply = worker.ask(request, self._timeout_s)
+        except KeyboardInterrupt:
+            worker.stop()
+            raise
         if isinstance(reply, Failure):
             worker.stop()
             return reply
@@ -70,13 +83,15 @@ class _Worker:
         with theirs:
             process = subprocess.Popen(
                 [sys.executable, "-P", "-c", f"import {__name__} as workers; workers.serve({theirs.fileno()})"],
-                stdin=subprocess.DEVNULL,
+                stdin=subprocess.PIPE,  # Nothing is written to it. It closes when this process ends, however.
                 stdout=2,  # The command's own output may be JSON.
                 env=os.environ | {"JAX_PLATFORMS": "cpu"},  # The accelerators belong to the parent.
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # It is spared the terminal's Ctrl-C, and ends with all that it started.
             )
         self.stop = weakref.finalize(self, _end, process, self._connection)
+        self.kill = functools.partial(_kill, process)
+        _running.add(self)
         if (reply := self.ask((sys.path, *setup), _START_TIMEOUT_S)) is not None:
             self.stop()
             raise (
@@ -93,23 +108,31 @@ class _Worker:
             return Failure.DIED
 
 
-def _end(process: subprocess.Popen, connection: Connection) -> None:
+def _kill(process: subprocess.Popen) -> None:
     with suppress(ProcessLookupError, PermissionError):
-        os.killpg(process.pid, signal.SIGKILL)
-    process.wait()
+        if process.returncode is None:
+            os.killpg(process.pid, signal.SIGKILL)
+
+
+def _end(process: subprocess.Popen, connection: Connection) -> None:
+    _kill(process)
+    process.communicate()
     connection.close()
 
 
 def serve(descriptor: int) -> None:
     """The worker's side."""
     os.set_inheritable(descriptor, False)
+    # When the parent is gone, this ends the worker and all that it has started, even if the worker is stuck in C.
+    os.posix_spawn("/bin/sh", ["sh", "-c", "read _; kill -KILL 0"], {})
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     with Connection(descriptor) as connection, suppress(EOFError, ConnectionError):
         sys.path[:], factory, arguments, timeout_s = connection.recv()
         function = _attempt(lambda: import_object(factory)(*arguments))
         connection.send(function if isinstance(function, UserError) else None)
         while True:
             request = connection.recv()
-            faulthandler.dump_traceback_later(timeout_s + _GRACE_S, exit=True)  # In case the parent was killed.
+            faulthandler.dump_traceback_later(timeout_s + _GRACE_S, exit=True)  # In case the parent is stuck.
             reply = _attempt(function, request)
             faulthandler.cancel_dump_traceback_later()
             sys.stdout.flush()

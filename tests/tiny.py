@@ -2,6 +2,7 @@
 
 import json
 import re
+import string
 from dataclasses import replace
 
 import jax
@@ -78,6 +79,34 @@ def write_model(folder, **changes):
     }
     safetensors.numpy.save_file(weights, folder / "model.safetensors")
     return folder
+
+
+CHATML = (
+    "{{ 'Tools: ' + tools | tojson + '\n' if tools }}"
+    "{% for m in messages %}{{ m.role }}: {{ m.content }}"
+    "{% for call in m.tool_calls %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}</s>{% endfor %}"
+    "{% if add_generation_prompt %}assistant: {{ '<think>\n' if enable_thinking }}{% endif %}"
+)
+
+
+def write_literate(folder, template=CHATML, special=(), added=()):
+    """A one-layer model with a token for each printable character, so that any English text comes back as it was."""
+    letters = [*SPECIAL, *string.printable]
+    write_model(folder, vocab_size=len(letters) + len(special) + len(added), num_hidden_layers=1)
+    settings = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": template}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    ids = {token: index for index, token in enumerate(letters)}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(ids, [], unk_token="<unk>"))
+    tokenizer.add_special_tokens([*SPECIAL, *special])
+    tokenizer.add_tokens(list(added))
+    tokenizer.decoder = tokenizers.decoders.Fuse()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return folder
+
+
+def spelled(tokenizer, ids):
+    """The text of ids, with their special tokens."""
+    return "".join(tokenizer.spelling(np.asarray(ids).tolist()))
 
 
 def write_family(folder, **changes):

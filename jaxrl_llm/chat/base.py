@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, Self, TypeAlias, TypeVar
 
 from jaxrl_llm.data.attachments import attached
-from jaxrl_llm.data.examples import Messages
+from jaxrl_llm.data.messages import Messages
 from jaxrl_llm.errors import require
 
 T = TypeVar("T")

@@ -14,10 +14,10 @@ from typing import Any, TypeVar
 import numpy as np
 
 from jaxrl_llm.chat.base import ChatModel, Reply, spelling
-from jaxrl_llm.chat.transport import Failure, Outage, Transport
+from jaxrl_llm.chat.transport import Failure, Outage, RefusedField, Transport
 from jaxrl_llm.data import Image
 from jaxrl_llm.data.attachments import named, pieces
-from jaxrl_llm.data.examples import Messages
+from jaxrl_llm.data.messages import Messages
 from jaxrl_llm.errors import UserError, require
 
 T = TypeVar("T")
@@ -26,6 +26,8 @@ _LISTED_TOKENS = 20  # The most that OpenAI's API gives.
 _LONGEST_SIDE = 2048
 _OUTAGES_TO_GIVE_UP = 16
 _LEAST_PROBABILITY = 1e-12
+_ADAPTABLE = {"max_tokens": "it gets max_completion_tokens", "temperature": "it samples at its own"}
+"""The fields that OpenAI's reasoning models refuse, and what happens then."""
 _log = logging.getLogger(__name__)
 
 
@@ -35,14 +37,15 @@ class Endpoint(ChatModel):
 
     A request is tried again after a time-out, a lost connection, a reply that cannot be read, or the status 408, 409,
     429 or 5xx. A redirect, a refused key and an unknown path or model stop the run. Once 16 requests in a row have
-    run out of tries, the rest of that batch is not sent.
+    run out of tries, the rest of that batch is not sent. A model that refuses `max_tokens` or `temperature`, as
+    OpenAI's reasoning models do, is asked again with `max_completion_tokens`, or at its own temperature.
 
     Args:
         key_variable: the environment variable that holds the key. Without one, no key is sent.
         concurrency: the most requests that are open at once.
         timeout_s: for one try.
         longest_wait_s: waits double from `backoff_s` up to this, or are what `Retry-After` says. If that is longer, the
-            request fails.
+            request fails. After a 429 without that header they are 10 times as long, since limits are by the minute.
         cache_size: this many of the latest replies are remembered. Failures are not.
         extra: more fields for each request. None removes a field.
         images: whether images are sent, as `data:` URLs. If not, the model gets their names.
@@ -67,6 +70,7 @@ class Endpoint(ChatModel):
         self._name, self._extra, self._cache_size = name, dict(extra or {}), cache_size
         self._cache, self._lock = collections.OrderedDict[bytes, Any](), threading.Lock()
         self._is_checked, self._sees = False, images
+        self._refused: set[str] = set()
 
     def __repr__(self) -> str:
         return f"Endpoint({self._transport.url!r}, {self._name!r})"
@@ -77,7 +81,9 @@ class Endpoint(ChatModel):
             try:
                 self._ask({"max_tokens": 1}, _reply, [{"role": "user", "content": "Hello."}])
             except Failure as failure:
-                raise UserError(f"{self} {failure}. Check its address, and that it is running.") from None
+                # A reasoning model may answer that one token is too few, which shows that it is there.
+                if "max_tokens" not in self._refused or isinstance(failure, Outage):
+                    raise UserError(f"{self} {failure}. Check its address, and that it is running.") from None
             self._is_checked = True
 
     def _replies(self, chats: list[Messages], max_tokens: int, temperature: float, seed: int) -> list[Reply | None]:
@@ -86,7 +92,15 @@ class Endpoint(ChatModel):
     def _logprobs(self, chats: list[Messages], choices: tuple[str, ...]) -> list[list[float] | None]:
         # Some servers list the probabilities after the temperature, so it is 1.
         fields = {"max_tokens": 1, "temperature": 1.0, "seed": 0, "logprobs": True, "top_logprobs": _LISTED_TOKENS}
-        return [listed and _of_choices(listed, choices) for listed in self._ask_all(fields, _first_token, chats)]  # type: ignore[misc]
+        listings = self._ask_all(fields, _first_token, chats)
+        found = [_of_choices(listed, choices) if listed else None for listed in listings]
+        if missed := [listed[0][0] for listed, x in zip(listings, found, strict=True) if listed and x is None]:
+            _log.warning(
+                "%d of %d verdicts fail, since %s starts with %r and with none of %s. If it reasons first, turn that "
+                "off, as with extra={'chat_template_kwargs': {'enable_thinking': False}}, or ask for no soft verdict.",
+                *(len(missed), len(chats), self, missed[0], list(choices)),
+            )
+        return found
 
     def _ask_all(self, fields: dict[str, Any], read: Callable[[Any], T], chats: list[Messages]) -> list[T | None]:
         failures, outages = list[Failure](), list[bool]()
@@ -113,11 +127,22 @@ class Endpoint(ChatModel):
         return found
 
     def _ask(self, fields: dict[str, Any], read: Callable[[Any], T], chat: Messages) -> T:
-        request = (
-            {"model": self._name, "messages": list(map(_in_parts, chat)) if self._sees else named(chat)}
-            | fields
-            | self._extra
-        )
+        messages = list(map(_in_parts, chat)) if self._sees else named(chat)
+        while True:
+            refused = set(self._refused)
+            try:
+                return self._post(
+                    {"model": self._name, "messages": messages} | _without(fields, refused) | self._extra, read
+                )
+            except RefusedField as failure:
+                if failure.field not in (fields.keys() & _ADAPTABLE.keys()) - refused - self._extra.keys():
+                    raise
+                with self._lock:
+                    if failure.field not in self._refused:
+                        _log.info("%s refuses %s, so %s.", self, failure.field, _ADAPTABLE[failure.field])
+                    self._refused.add(failure.field)
+
+    def _post(self, request: dict[str, Any], read: Callable[[Any], T]) -> T:
         body = json.dumps({name: value for name, value in request.items() if value is not None}).encode()
         digest = hashlib.sha256(body).digest()
         with self._lock:
@@ -130,6 +155,11 @@ class Endpoint(ChatModel):
             while len(self._cache) > self._cache_size:
                 self._cache.popitem(last=False)
         return found
+
+
+def _without(fields: dict[str, Any], refused: set[str]) -> dict[str, Any]:
+    kept = {name: value for name, value in fields.items() if name not in refused}
+    return kept | ({"max_completion_tokens": fields["max_tokens"]} if "max_tokens" in refused else {})
 
 
 def _in_parts(message: dict[str, Any]) -> dict[str, Any]:

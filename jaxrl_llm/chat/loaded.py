@@ -16,8 +16,9 @@ from jaxtyping import Float
 from jaxrl_llm.chat.base import ChatModel, Reply, spelling
 from jaxrl_llm.data import Tokenizer
 from jaxrl_llm.data.attachments import images_of, named
-from jaxrl_llm.data.examples import Messages
+from jaxrl_llm.data.chat import after_header
 from jaxrl_llm.data.image_formats import Placed
+from jaxrl_llm.data.messages import Messages
 from jaxrl_llm.data.observations import as_data, within_text
 from jaxrl_llm.errors import require
 from jaxrl_llm.models import Policy
@@ -26,6 +27,7 @@ from jaxrl_llm.parallel import hosts
 from jaxrl_llm.rollout import Sampling, sample
 from jaxrl_llm.rollout.cache import last_states
 from jaxrl_llm.types import Params, Prompts, Rollout
+from jaxrl_llm.verifiers.reader import after_prompt
 
 _Row = tuple[list[int], Placed]
 _NARROWEST = 1024  # Prefill stops at the longest row, so a wide bucket costs only memory.
@@ -51,19 +53,22 @@ class Loaded(ChatModel):
 
     def _replies(self, chats: list[Messages], max_tokens: int, temperature: float, seed: int) -> list[Reply | None]:
         sampling, found = Sampling(1, max_tokens, temperature, narrowings=0), dict[int, Reply]()
-        for places, prompts in self._batches(self._encoded(chats, max_tokens)):
+        tokenizer = self.policy.tokenizer
+        rows = self._encoded(chats, max_tokens)
+        for places, prompts in self._batches(rows):
             digest = zlib.crc32(np.asarray(prompts.tokens).tobytes(), seed % 2**32)
             rollout = self._fetch(_sample(self.policy, self.params, prompts, np.uint32(digest), sampling))
             for row, place in enumerate(places):
                 ids = rollout.tokens[row, 0, : rollout.length[row, 0]]
-                found[place] = Reply(self.policy.tokenizer.decode(ids), len(ids), bool(rollout.finished[row, 0]))
+                text = after_prompt(tokenizer.decode_end(rows[place][0]), tokenizer.decode(ids))
+                found[place] = Reply(text, len(ids), bool(rollout.finished[row, 0]))
         return [found.get(place) for place in range(len(chats))]
 
     def _logprobs(self, chats: list[Messages], choices: tuple[str, ...]) -> list[list[float] | None]:
         ways = [_ways_to_write(self.policy.tokenizer, choice) for choice in choices]
         steps = sorted({(way[:n], way[n]) for own in ways for way in own for n in range(len(way))})
         starts = sorted({start for start, _ in steps})  # Only the empty one, where each choice is a token.
-        prompts, found = self._encoded(chats, max(map(len, starts)) + 1), dict[tuple, float]()
+        prompts, found = self._encoded(chats, max(map(len, starts)) + 1, at_once=True), dict[tuple, float]()
         rows = {(chat, start): ([*ids, *start], placed) for chat, (ids, placed) in prompts.items() for start in starts}
         keys = list(rows)
         for places, batch in self._batches(dict(enumerate(rows.values()))):
@@ -80,9 +85,11 @@ class Loaded(ChatModel):
     def _fetch(self, tree: Any) -> Any:
         return hosts.fetch(tree) if self.is_shared else jax.device_get(tree)
 
-    def _encoded(self, chats: list[Messages], room: int) -> dict[int, _Row]:
-        """By place, the chats that fit."""
+    def _encoded(self, chats: list[Messages], room: int, at_once: bool = False) -> dict[int, _Row]:
+        """By place, the chats that fit. With `at_once`, the next token is the reply's first, and no reasoning."""
         tokenizer, network = self.policy.tokenizer, self.policy.network
+        if at_once:
+            tokenizer = _without_thinking(tokenizer)
         limit = network.config.max_positions if isinstance(network, Decoder) else math.inf
 
         if not tokenizer.image_format and any(map(images_of, chats)):
@@ -93,7 +100,9 @@ class Loaded(ChatModel):
             texts = [as_data(tokenizer, text := x.get("content") or "", 4 * len(text) + 16) for x in chat]
             if tokenizer.chat_template is None:
                 return tokenizer.encode("".join(f"{text}\n\n" for text in texts))
-            return tokenizer.encode([x | {"content": text} for x, text in zip(chat, texts, strict=True)])
+            ids = tokenizer.encode([x | {"content": text} for x, text in zip(chat, texts, strict=True)])
+            closing = after_header(tokenizer.decode_end(ids), "") if at_once else ""
+            return ids + within_text(tokenizer, closing) if closing else ids
 
         found = {place: ids for place, ids in enumerate(map(encode, chats)) if 0 < len(ids) <= limit - room}
         if lost := len(chats) - len(found):
@@ -128,6 +137,11 @@ def _next_token(policy: Policy, params: Params, prompts: Prompts) -> Float[Array
     prompts = replace(prompts, images=policy.encode_images(weights, prompts.images))
     last = last_states(policy, weights, prompts)
     return policy.layout.constrain(jax.nn.log_softmax(policy.logits(policy.head(weights), last[:, None])[:, 0]))
+
+
+@functools.lru_cache(maxsize=16)
+def _without_thinking(tokenizer: Tokenizer) -> Tokenizer:
+    return tokenizer.with_template_arguments({"enable_thinking": False})
 
 
 @functools.cache

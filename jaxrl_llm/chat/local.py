@@ -3,14 +3,16 @@
 import functools
 import threading
 import weakref
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import jax
 
 from jaxrl_llm import models, parallel
 from jaxrl_llm.chat.base import ChatModel, Reply
 from jaxrl_llm.chat.loaded import Loaded
-from jaxrl_llm.data.examples import Messages
+from jaxrl_llm.data.messages import Messages
 from jaxrl_llm.errors import require
 from jaxrl_llm.models.loading import folder_reader
 
@@ -27,14 +29,24 @@ class Local(ChatModel):
     Args:
         device: its place among this host's.
         batch_size: how many chats go through it at once. 0 suits the device.
+        template_arguments: variables for its chat template, such as `{"enable_thinking": False}`.
     """
 
-    def __init__(self, name: str | Path, dtype: str = "auto", device: int = -1, batch_size: int = 0) -> None:
+    def __init__(
+        self,
+        name: str | Path,
+        dtype: str = "auto",
+        device: int = -1,
+        batch_size: int = 0,
+        template_arguments: Mapping[str, Any] | None = None,
+    ) -> None:
         require(batch_size >= 0, f"batch_size must be 0 or more, but it is {batch_size}.")
         self._name, self._dtype, self._device, self._batch_size = name, dtype, device, batch_size
+        self._template_arguments = dict(template_arguments or {})
 
     def __repr__(self) -> str:
-        return f"Local{str(self._name), self._dtype, self._device, self._batch_size}"
+        arguments = str(self._name), self._dtype, self._device, self._batch_size
+        return f"Local{(*arguments, self._template_arguments) if self._template_arguments else arguments}"
 
     def check(self) -> None:
         """Loads the model's config and tokenizer, and raises an error if that fails."""
@@ -53,7 +65,8 @@ class Local(ChatModel):
     def _policy(self) -> models.Policy:
         devices = jax.local_devices()
         require(-len(devices) <= self._device < len(devices), f"This host has no device {self._device}.")
-        return models.load_policy(self._name, self._dtype, parallel.make_mesh(devices=[devices[self._device]]))
+        mesh = parallel.make_mesh(devices=[devices[self._device]])
+        return models.load_policy(self._name, self._dtype, mesh, template_arguments=self._template_arguments)
 
     @functools.cached_property
     def _loaded(self) -> Loaded:

@@ -35,7 +35,10 @@ POLICY: ChatModel = _Policy()
 
 @contextlib.contextmanager
 def default_model(model: Named) -> Iterator[None]:
-    """A context in which judges, tools and simulated users that name no model get this one."""
+    """A context in which judges, tools and simulated users that name no model get this one.
+
+    One that is named by a hub id or a folder gets this one's `template_arguments`.
+    """
     token = _default.set(resolve(model) if model else _default.get())
     try:
         yield
@@ -55,4 +58,5 @@ def resolve(model: Named) -> ChatModel:
         return found
     require(isinstance(found, str | Path), f"A model must be a hub id, a folder or an Endpoint, not {found!r:.60}.")
     require("://" not in str(found), "A model's address goes in Endpoint(url, name).")
-    return Local(found)
+    default = _default.get()
+    return Local(found, template_arguments=default._template_arguments if isinstance(default, Local) else None)

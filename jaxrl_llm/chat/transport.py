@@ -18,6 +18,8 @@ T = TypeVar("T")
 
 _PATH = "/chat/completions"
 _LARGEST_BODY = 8 * 2**20
+_RATE_LIMIT_PATIENCE = 10  # With the default settings, the waits then add up to 75 s.
+_REFUSAL = re.compile(r"[Uu]nsupported (?:parameter|value): '(\w+)'")
 _UNREADABLE = (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError)
 
 
@@ -31,6 +33,18 @@ class Outage(Failure):
 
 class _Transient(Failure):
     """Another try may work."""
+
+
+class _RateLimited(_Transient):
+    """The server asks for fewer requests, and does not say for how long."""
+
+
+class RefusedField(Failure):
+    """The server does not take one of the request's fields."""
+
+    def __init__(self, message: str, field: str) -> None:
+        super().__init__(message)
+        self.field = field
 
 
 @dataclass(eq=False)
@@ -72,8 +86,9 @@ class Transport:
                     return self._try(body, read)
                 except _Transient as failure:
                     reason = str(failure)
+                    first_wait = self.backoff_s * (_RATE_LIMIT_PATIENCE if isinstance(failure, _RateLimited) else 1)
                 if attempt < self.retries:
-                    time.sleep(min(self.backoff_s * 2 ** min(attempt, 30), self.longest_wait_s))
+                    time.sleep(min(first_wait * 2 ** min(attempt, 30), self.longest_wait_s))
         raise Outage(f"{reason} (try {self.retries + 1} of {self.retries + 1})")
 
     def _try(self, body: bytes, read: Callable[[Any], T]) -> T:
@@ -89,7 +104,9 @@ class Transport:
             if (wait := _seconds(retry_after)) > self.longest_wait_s:
                 raise Outage(f"asks for a wait of {wait:g} s, which is over longest_wait_s")
             self._not_before = max(self._not_before, time.monotonic() + wait)  # It holds for all requests.
-            raise _Transient(said)
+            raise _RateLimited(said) if status == 429 and not retry_after else _Transient(said)
+        if status == 400 and (field := _REFUSAL.search(text)):
+            raise RefusedField(said, field[1])
         if status != 200:
             raise Failure(said)
         try:

@@ -10,7 +10,7 @@ import numpy as np
 from jaxrl_llm import chat
 from jaxrl_llm.chat import ChatModel, sharing
 from jaxrl_llm.data import Example
-from jaxrl_llm.verifiers.answers import after_thinking, last_box, last_tagged
+from jaxrl_llm.verifiers.reader import after_thinking, last_box, last_tagged
 
 _CONCEPTS = (
     "{problem}\n\nName the concepts that this problem tests, at most five, one on each line. Write nothing else."

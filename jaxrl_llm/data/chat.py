@@ -1,5 +1,6 @@
 """Hugging Face chat templates, rendered in Jinja's sandbox."""
 
+import copy
 import datetime
 import json
 from collections.abc import Mapping
@@ -12,9 +13,10 @@ import jinja2.parser
 import jinja2.sandbox
 
 from jaxrl_llm.data.attachments import pieces
-from jaxrl_llm.data.examples import Messages
+from jaxrl_llm.data.messages import TOOLS, Messages
 from jaxrl_llm.errors import UserError
 from jaxrl_llm.verifiers.answers import structured
+from jaxrl_llm.verifiers.reader.reasoning import CLOSE, OPEN, opens_reasoning
 
 # Templates that print today's date would make a resumed run see other prompts than the unbroken one.
 _FIXED_DATE = datetime.datetime(2024, 7, 26)
@@ -23,6 +25,9 @@ _FIXED_DATE = datetime.datetime(2024, 7, 26)
 class ChatTemplate:
     def __init__(self, source: str, special_tokens: Mapping[str, str], takes_parts: bool = False) -> None:
         """With `takes_parts`, as for a model that sees images, each message's content is a list of typed parts."""
+        self.source = source
+        self.arguments: Mapping[str, Any] = {}
+        """The user's own variables, such as `enable_thinking`."""
         self._takes_parts = takes_parts
         environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
@@ -34,15 +39,44 @@ class ChatTemplate:
         except jinja2.TemplateError as error:
             raise UserError(f"The model's chat template is not valid Jinja ({error}). Repair it.") from None
 
+    def given(self, arguments: Mapping[str, Any]) -> "ChatTemplate":
+        """The same template with these variables set."""
+        for name in arguments.keys() & {"messages", "add_generation_prompt"}:
+            raise UserError(
+                f"The chat template's '{name}' comes from the data. Remove it from the template's arguments."
+            )
+        template = copy.copy(self)
+        template.arguments = {**self.arguments, **arguments}
+        return template
+
+    def reads(self, variable: str) -> bool:
+        names = self._template.environment.parse(self.source).find_all(jinja2.nodes.Name)
+        return any(name.name == variable for name in names)
+
     def render(self, messages: Messages, reply: bool = True) -> str:
         """The conversation, followed with `reply` by the header of the assistant's turn."""
+        tools = next((message[TOOLS] for message in messages if TOOLS in message), self.arguments.get("tools"))
+        variables = {"documents": None, **self.arguments, "tools": tools}
         messages = [_normalised(message) | (_in_parts(message) if self._takes_parts else {}) for message in messages]
         try:
-            return self._template.render(messages=messages, add_generation_prompt=reply, tools=None, documents=None)
+            return self._template.render(variables, messages=messages, add_generation_prompt=reply)
         except (jinja2.TemplateError, TypeError) as error:
             raise UserError(
                 f"The model's chat template refused the messages ({error}). Change them to suit it."
             ) from None
+
+
+def after_header(header: str, reply: str) -> str:
+    """The text that follows the header of the assistant's turn, if that turn is to say `reply`.
+
+    Some templates open the reasoning in the header. A reply must not open it again, and one without any must close it.
+    """
+    if not opens_reasoning(header):
+        return reply
+    if reply.lstrip().startswith(OPEN):
+        reply = reply.lstrip().removeprefix(OPEN)
+        return reply.removeprefix(header[len(header.rstrip()) :])
+    return reply if CLOSE in reply else f"\n{CLOSE}\n\n{reply}"
 
 
 def _in_parts(message: dict[str, Any]) -> dict[str, Any]:
@@ -63,7 +97,8 @@ def _normalised(message: dict[str, Any]) -> dict[str, Any]:
         }
 
     calls = {"tool_calls": list(map(parsed, message["tool_calls"]))} if message.get("tool_calls") else {}
-    return message | {"content": message.get("content") or ""} | calls
+    plain = {key: value for key, value in message.items() if key != TOOLS and (key != "tool_calls" or value)}
+    return plain | {"content": message.get("content") or ""} | calls
 
 
 class _GenerationTag(jinja2.ext.Extension):

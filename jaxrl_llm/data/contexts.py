@@ -4,7 +4,8 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from jaxrl_llm.data.disk_list import View
-from jaxrl_llm.data.examples import Example, Messages
+from jaxrl_llm.data.examples import Example
+from jaxrl_llm.data.messages import Messages
 from jaxrl_llm.data.preparations import Examples, Preparation, extended
 from jaxrl_llm.data.responses import with_responses
 from jaxrl_llm.errors import UserError

@@ -6,10 +6,13 @@ import re
 from collections.abc import Sequence
 
 from jaxrl_llm.data.attachments import images_of
-from jaxrl_llm.data.examples import Messages, Transcript
+from jaxrl_llm.data.chat import after_header
+from jaxrl_llm.data.examples import Transcript
 from jaxrl_llm.data.images import Image
+from jaxrl_llm.data.messages import Messages, carries_loss, is_prefilled, prefill_of
 from jaxrl_llm.data.tokenizer import Tokenizer
 from jaxrl_llm.errors import UserError, require
+from jaxrl_llm.verifiers.reader.reasoning import CLOSE, OPEN, opens_reasoning
 
 
 def encode_response(
@@ -22,30 +25,51 @@ def encode_response(
         if not isinstance(response, str):
             require(len(response) == 1, "the prompt is plain text, but the response is a chat. Set data.chat=always.")
             response = response[0].get("content") or ""
-        tokens = _closed(tokenizer, _following(tokenizer, prompt, response))
+        said = after_header(prompt, response) if response.lstrip().startswith(OPEN) else response
+        tokens = _closed(tokenizer, _following(tokenizer, prompt, said))
         return tokens, [True] * len(tokens)
 
-    messages = [*prompt, *([{"role": "assistant", "content": response}] if isinstance(response, str) else response)]
-    turns = [i for i in range(len(prompt), len(messages)) if messages[i]["role"] == "assistant"]
-    text, tokens, written = tokenizer.render(prompt), list[int](), list[bool]()
-    for turn in turns:
-        opened, whole = tokenizer.render(messages[:turn]), tokenizer.render(messages[: turn + 1], reply=False)
+    replies = [{"role": "assistant", "content": response}] if isinstance(response, str) else response
+    text, tokens, written = tokenizer.prompt_text(prompt), list[int](), list[bool]()
+    if len(prompt) > 1 and is_prefilled(prompt) and replies[0]["role"] == "assistant":
+        replies = [replies[0] | {"content": prefill_of(prompt) + (replies[0].get("content") or "")}, *replies[1:]]
+        prompt = prompt[:-1]
+    messages = [*prompt, *replies]
+    for turn in (i for i in range(len(prompt), len(messages)) if messages[i]["role"] == "assistant"):
+        opened = tokenizer.render(messages[:turn])
+        said, is_closed = _turn_text(tokenizer, opened, messages[: turn + 1])
+        if turn == len(prompt) and text != opened:  # The prompt holds the start of this turn.
+            own_words = response if isinstance(response, str) else response[0].get("content") or ""
+            is_closed &= (opened + said).startswith(text)
+            opened, said = text, (opened + said)[len(text) :] if is_closed else own_words
         if not opened.startswith(text):
             raise UserError(
                 "the model's chat template rewrites earlier turns, so one row cannot hold several of the assistant's. "
                 "Give each turn as a row of its own, with a 'prompt' and a 'completion'."
             )
-        # Where the header differs once there is a reply, the content follows the header that the sampler sees.
-        said = whole[len(opened) :] if whole.startswith(opened) else messages[turn].get("content") or ""
         given, own = _following(tokenizer, text, opened[len(text) :]), _following(tokenizer, opened, said)
         ends = [index for index, token in enumerate(own) if token in tokenizer.stop_ids]
-        after = own[ends[-1] + 1 :] if ends and whole.startswith(opened) else []
+        after = own[ends[-1] + 1 :] if ends and is_closed else []
         own = _closed(tokenizer, own[: len(own) - len(after)])
         tokens += given + own + after
-        written += [False] * len(given) + [True] * len(own) + [False] * len(after)
+        written += [False] * len(given) + [carries_loss(messages[turn])] * len(own) + [False] * len(after)
         text = opened + said
     size = len(written) - written[::-1].index(True)
     return tokens[:size], written[:size]
+
+
+def _turn_text(tokenizer: Tokenizer, opened: str, messages: Messages) -> tuple[str, bool]:
+    """What follows the header `opened` for the last message, and whether that has the template's end of a turn."""
+    whole, content = tokenizer.render(messages, reply=False), messages[-1].get("content") or ""
+    if whole.startswith(opened):
+        said = whole[len(opened) :]
+        return (after_header(opened, said) if said.lstrip().startswith(OPEN) else said), True
+    # The header differs once there is a reply. The reply then follows the header that the sampler sees.
+    bare = opened.rpartition(OPEN)[0]
+    if messages[-1].get("tool_calls") and opens_reasoning(opened) and whole.startswith(bare):
+        reasoning = "" if CLOSE in whole[len(bare) :] else "".join(content.rpartition(CLOSE)[:2])
+        return after_header(opened, reasoning + whole[len(bare) :]), True
+    return after_header(opened, content), False
 
 
 def images_within(response: str | Messages | Transcript) -> tuple[Image, ...]:

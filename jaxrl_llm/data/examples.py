@@ -5,17 +5,15 @@ import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias, TypeGuard
+from typing import Any, NamedTuple
 
+from jaxrl_llm.data.arrow import without_padding
 from jaxrl_llm.data.attachments import VIDEO_FRAMES, with_images
 from jaxrl_llm.data.images import Image
+from jaxrl_llm.data.layouts import ANSWER_COLUMNS, PROMPT_COLUMNS, LaidOut, lay_out
+from jaxrl_llm.data.messages import Messages, carries_loss, is_conversation
 from jaxrl_llm.errors import UserError, require
 from jaxrl_llm.verifiers.answers import as_text, final_gold
-
-Messages: TypeAlias = list[dict[str, Any]]
-
-PROMPT_COLUMNS = ("prompt", "question", "problem")
-ANSWER_COLUMNS = ("answer", "solution", "ground_truth")
 
 
 class Share(NamedTuple):
@@ -69,6 +67,8 @@ class Example:
     share: Share | None = None
     source: "Example | None" = None
     """If an environment made its prompt: the example that it was reset with."""
+    raw_answer: Any = field(default=None, kw_only=True, compare=False)
+    """The gold's column as the file has it, such as GSM8K's worked solution with its "####"."""
 
 
 def to_examples(rows: Iterable[Example | Mapping[str, Any]], video_frames: int = VIDEO_FRAMES) -> list[Example]:
@@ -77,9 +77,13 @@ def to_examples(rows: Iterable[Example | Mapping[str, Any]], video_frames: int =
 
 
 def each_example(rows: Iterable[Example | Mapping[str, Any]], video_frames: int = VIDEO_FRAMES) -> Iterator[Example]:
+    is_from_arrow = hasattr(rows, "features")
     for number, row in enumerate(rows, 1):
         require(isinstance(row, Example | Mapping), f"row {number}: found a {type(row).__name__}, not a dictionary.")
-        yield row if isinstance(row, Example) else from_row(row, f"row {number}", None, video_frames)
+        if isinstance(row, Example):
+            yield row
+        else:
+            yield from_row(lay_out(without_padding(row) if is_from_arrow else row), f"row {number}", None, video_frames)
 
 
 def find_column(row: Mapping[str, Any], names: Sequence[str]) -> str | None:
@@ -92,14 +96,24 @@ def find_prompt(row: Mapping[str, Any]) -> str | None:
     return find_column(row, PROMPT_COLUMNS)
 
 
+def gold_column(row: Mapping[str, Any]) -> str | None:
+    """The key of the column that holds a row's gold. In verl's layout that is `reward_model`."""
+    verl = find_column(row, ["reward_model"])
+    return find_column(row, ANSWER_COLUMNS) or (verl if verl and isinstance(row[verl], Mapping) else None)
+
+
+def raw_answer(row: Mapping[str, Any]) -> Any:
+    """A row's gold as the file has it; None if it has none."""
+    if (key := gold_column(row)) is None:
+        return None
+    return row[key] if key.strip().lower() in ANSWER_COLUMNS else row[key].get("ground_truth")
+
+
 def answer_and_columns(row: Mapping[str, Any]) -> tuple[str | None, dict[str, Any]]:
     """A row's gold as text, and its columns as a host reward gets them: unchanged, but `answer` is the final gold."""
-    if (key := find_column(row, ANSWER_COLUMNS)) is not None:
-        answer = final_gold(row[key])
-    elif isinstance(verl := row.get(find_column(row, ["reward_model"]) or ""), Mapping):
-        answer = final_gold(verl.get("ground_truth"))
-    else:
+    if gold_column(row) is None:
         return None, dict(row)
+    answer = final_gold(raw_answer(row))
     return as_text(answer), {**row, "answer": answer if as_text(answer) else None}
 
 
@@ -114,13 +128,22 @@ def implicit_prompt(row: Mapping[str, Any]) -> str | Messages | None:
     if is_conversation(chosen) and is_conversation(rejected):
         return chosen[: min(_alike(chosen, rejected), len(chosen) - 1)] or None
     if is_conversation(messages):
-        asked = next((i for i, message in enumerate(messages) if message["role"] == "user"), 0)
-        return messages[: next((i for i, x in enumerate(messages) if i > asked and x["role"] == "assistant"), None)]
+        return _question_in(messages, gold_column(row) is not None)
     return "" if isinstance(text, str) and text.strip() else None
 
 
-def is_conversation(value: Any) -> TypeGuard[Messages]:
-    return isinstance(value, list) and bool(value) and all(map(_is_message, value))
+def before_demonstration(messages: Messages) -> Messages:
+    """A chat up to the assistant's first turn that SFT trains on."""
+    asked = next((place for place, message in enumerate(messages) if message["role"] == "user"), 0)
+    return messages[: next((place for place, x in enumerate(messages) if place > asked and carries_loss(x)), None)]
+
+
+def _question_in(messages: Messages, has_gold: bool) -> Messages:
+    """A chat that waits for a reply is the prompt as a whole. In any other, a gold is for the last question."""
+    if messages[-1]["role"] != "assistant":
+        return messages
+    asked = [place for place, message in enumerate(messages) if message["role"] == "user"]
+    return messages[: asked[-1] + 1] if has_gold and asked else before_demonstration(messages)
 
 
 def _alike(first: Sequence[Any], second: Sequence[Any]) -> int:
@@ -139,16 +162,16 @@ def seen(
         raise UserError(f"{place}: {error}") from None
 
 
-def from_row(
-    given: Mapping[str, Any], place: str, folder: Path | None = None, video_frames: int = VIDEO_FRAMES
-) -> Example:
+def from_row(laid: LaidOut, place: str, folder: Path | None = None, video_frames: int = VIDEO_FRAMES) -> Example:
     """`folder` is where the paths of its images start."""
-    key, row = find_prompt(given), seen(given, place, folder, video_frames)
+    given = laid.row
+    key = find_prompt(given)
+    row = seen(given, place, folder, video_frames)
     answer, columns = answer_and_columns(row)
     worked = find_column(row, ("solution", "answer"))
-    solution = None if worked is None else as_text(row[worked])
+    solution = laid.worked or (None if worked is None else as_text(row[worked]))
     if key is None and (start := implicit_prompt(row)) is not None:
-        return Example(start, answer, False, columns, place, solution, is_implicit=True)
+        return Example(start, answer, False, columns, place, solution, is_implicit=True, raw_answer=raw_answer(row))
     if key is None:
         filled = [name for name, value in row.items() if value is not None]
         raise UserError(
@@ -169,12 +192,4 @@ def from_row(
         del columns[key]
     elif isinstance(given[key], str):
         columns[key] = given[key]
-    return Example(prompt, answer, is_question, columns, place, solution)
-
-
-def _is_message(message: Any) -> bool:
-    if not isinstance(message, dict) or not isinstance(message.get("role"), str):
-        return False
-    return isinstance(message.get("content"), str) or (
-        message.get("content") is None and bool(message.get("tool_calls"))
-    )
+    return Example(prompt, answer, is_question, columns, place, solution, raw_answer=raw_answer(row))

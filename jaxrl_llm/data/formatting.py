@@ -10,12 +10,14 @@ import numpy as np
 
 from jaxrl_llm.data.attachments import images_of
 from jaxrl_llm.data.continuations import encode_response, images_within, step_ends
-from jaxrl_llm.data.examples import Example, Messages
+from jaxrl_llm.data.examples import Example, Transcript, find_column
 from jaxrl_llm.data.image_formats import Placed
+from jaxrl_llm.data.messages import Messages, offering
 from jaxrl_llm.data.responses import with_responses
 from jaxrl_llm.data.tokenizer import Tokenizer
 from jaxrl_llm.errors import UserError, require, unknown
 
+_SHORT_TEXT = 2**17
 _log = logging.getLogger(__name__)
 
 
@@ -52,8 +54,8 @@ class Formatting:
                 return prompt
             prompt = [{"role": "user", "content": prompt}]
         if self.system_prompt and prompt[0]["role"] != "system":
-            return [{"role": "system", "content": self.system_prompt}, *prompt]
-        return prompt
+            prompt = [{"role": "system", "content": self.system_prompt}, *prompt]
+        return offering(prompt, example.columns.get(find_column(example.columns, ["tools"]) or ""))
 
 
 class Encoded(NamedTuple):
@@ -105,19 +107,25 @@ def encode_example(tokenizer: Tokenizer, example: Example, formatting: Formattin
     return Encoded(example, prompt, contexts, arrays, labels, not isinstance(shown, str), images, within)
 
 
-def within_limits(rows: Iterable[Encoded], formatting: Formatting) -> Iterator[Encoded]:
+def within_limits(
+    tokenizer: Tokenizer, examples: Iterable[Example], formatting: Formatting, responses: bool
+) -> Iterator[Encoded]:
+    """The examples encoded, but for those over a limit."""
     limits, total = {"prompt": formatting.max_prompt_tokens, "response": formatting.max_response_tokens}, 0
     counts, firsts, has_images = collections.Counter[str](), dict[str, str](), False
-    for row in rows:
-        total, has_images = total + 1, has_images or bool(row.images[""].at)
-        parts = {"prompt": [row.prompt, *row.contexts.values()], "response": [tokens for tokens, _ in row.responses]}
-        for kind, limit in limits.items():
-            if limit is not None and (size := max(map(len, parts[kind]), default=0)) > limit:
-                counts[kind] += 1
-                firsts.setdefault(kind, f"the first has {size} ({row.example.place})")
-                break
-        else:
-            yield row
+    for example in examples:
+        total += 1
+        example = with_responses(example) if responses else example
+        excess = _plain_excess(tokenizer, example, limits, responses)
+        if excess is None:
+            row = encode_example(tokenizer, example, formatting, responses)
+            has_images |= bool(row.images[""].at)
+            if (excess := _excess(row, limits)) is None:
+                yield row
+                continue
+        kind, size = excess
+        counts[kind] += 1
+        firsts.setdefault(kind, f"the first has {size} ({example.place})")
     for kind, count in counts.items():
         found = f"{count} of {total} rows have a {kind} of over {limits[kind]} tokens; {firsts[kind]}."
         require(
@@ -126,3 +134,29 @@ def within_limits(rows: Iterable[Encoded], formatting: Formatting) -> Iterator[E
             + " A lower model.image_size gives images fewer tokens." * has_images,
         )
         _log.warning("%s They are left out.", found)
+
+
+def _excess(row: Encoded, limits: dict[str, int | None]) -> tuple[str, str] | None:
+    """Which part of the row is over its limit, and its size."""
+    parts = {"prompt": [row.prompt, *row.contexts.values()], "response": [tokens for tokens, _ in row.responses]}
+    for kind, limit in limits.items():
+        if limit is not None and (size := max(map(len, parts[kind]), default=0)) > limit:
+            return kind, str(size)
+    return None
+
+
+def _plain_excess(
+    tokenizer: Tokenizer, example: Example, limits: dict[str, int | None], responses: bool
+) -> tuple[str, str] | None:
+    """The same for a text whose start alone is far over the limit. Tokenising all of it could take gigabytes."""
+    stored = [x.content for x in example.responses or () if responses and not isinstance(x.content, Transcript)]
+    parts = {"prompt": [example.prompt], "response": stored}
+    for kind, limit in limits.items():
+        if limit is None:
+            continue
+        for part in parts[kind]:
+            text = part if isinstance(part, str) else "".join(message.get("content") or "" for message in part)
+            start = text[: max(32 * limit, _SHORT_TEXT)]
+            if len(start) < len(text) and len(tokenizer.vocabulary.encode(start, add_special=False)) > 2 * limit:
+                return kind, f"{len(text):,} characters"
+    return None

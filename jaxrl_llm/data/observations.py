@@ -6,12 +6,16 @@ import sys
 from collections.abc import Sequence
 
 from jaxrl_llm.data.attachments import joined, pieces
-from jaxrl_llm.data.examples import Messages
 from jaxrl_llm.data.images import Image
+from jaxrl_llm.data.messages import Messages
 from jaxrl_llm.data.tokenizer import Tokenizer
 from jaxrl_llm.errors import UserError, require
 
 _MARK = "7f3a9c1e"
+_HTML_TAG = re.compile(
+    "</?([abisu]|h[1-6]|t[dhr]|t(able|body|foot|head)|caption|blockquote|strong|em|su[bp]|code|html|body|img|span|bbox"
+    "|[uo]l|li|div|iframe|footer)>"
+)
 
 
 def observation_tokens(
@@ -55,13 +59,17 @@ def as_data(tokenizer: Tokenizer, text: str, limit: int = sys.maxsize) -> str:
 
 @functools.cache
 def _controls(tokenizer: Tokenizer) -> tuple[re.Pattern, frozenset[int]]:
-    added = {
-        text: i
-        for text, i in tokenizer.vocabulary.added.items()
-        if len(text) > 2 and not text[0].isalnum() and text.strip()
-    }
+    added = {text: i for text, i in tokenizer.vocabulary.added.items() if _is_control(tokenizer, text, i)}
     starts = "|".join(f"{re.escape(text[0])}(?={re.escape(text[1:])})" for text in added)
     return re.compile(starts or "(?!)"), frozenset(i for text, i in added.items() if "unk" not in text.lower())
+
+
+def _is_control(tokenizer: Tokenizer, text: str, token: int) -> bool:
+    """Gemma's added tokens also hold runs of spaces and HTML's tags, which are ordinary text."""
+    if len(text) <= 2 or text[0].isalnum() or not text.replace("\N{LOWER ONE EIGHTH BLOCK}", " ").strip():
+        return False
+    is_in_template = tokenizer.chat_template is not None and text in tokenizer.chat_template.source
+    return is_in_template or not (_HTML_TAG.fullmatch(text) and tokenizer.vocabulary.decode([token]))
 
 
 def within_text(tokenizer: Tokenizer, text: str) -> list[int]:

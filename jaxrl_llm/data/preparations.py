@@ -9,7 +9,8 @@ from typing import TypeAlias
 
 from jaxrl_llm.calls import recorded
 from jaxrl_llm.data.disk_list import spool
-from jaxrl_llm.data.examples import Example, Messages, Response, Transcript
+from jaxrl_llm.data.examples import Example, Response, Transcript
+from jaxrl_llm.data.messages import Messages, is_prefilled
 from jaxrl_llm.data.responses import SCORE, with_responses
 from jaxrl_llm.errors import UserError, require, unknown
 
@@ -127,6 +128,8 @@ def response_text(response: Response) -> str:
 def extended(prompt: str | Messages, text: str) -> str | Messages:
     if isinstance(prompt, str):
         return prompt + text
+    if is_prefilled(prompt) and len(prompt) > 1:
+        return [*extended(prompt[:-1], text), prompt[-1]]
     return [*prompt[:-1], prompt[-1] | {"content": (prompt[-1].get("content") or "") + text}]
 
 

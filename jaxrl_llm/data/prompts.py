@@ -33,6 +33,7 @@ class _Survey:
     def __init__(self) -> None:
         self.sizes, self.contexts = collections.Counter[str](), collections.Counter[str]()
         self.scores: set[str] = set()
+        self.lengths = array.array("i")
         self.parts: dict[Share | None, array.array] = collections.defaultdict(lambda: array.array("q"))
         self.digest, self._count = hashlib.sha256(), 0
 
@@ -54,6 +55,7 @@ class _Survey:
         self.scores.update(name for _, scores, _ in judged for name in scores)
         self.parts[example.share].append(self._count)
         self._count += 1
+        self.lengths.append(len(row.prompt))
         self.digest.update(_JSON.encode([*row[1:], example.answer, example.columns, judged, example.share]).encode())
         return row
 
@@ -75,11 +77,12 @@ class Dataset:
         formatting, self._survey = formatting or Formatting(), _Survey()
         self.tokenizer = tokenizer
         self._encode = functools.partial(encode_example, tokenizer, formatting=formatting, responses=responses)
-        encoded = map(self._encode, each_example(examples))
-        rows = self._rows = spool(map(self._survey.add, within_limits(encoded, formatting)))
+        encoded = within_limits(tokenizer, each_example(examples), formatting, responses)
+        rows = self._rows = spool(map(self._survey.add, encoded))
         require(bool(rows), "There are no examples. Give at least one.")
         self.examples: Sequence[Example] = View(lambda place: rows[place].example, range(len(rows)))
         sizes = self._survey.sizes
+        self.lengths: Sequence[int] = self._survey.lengths
         self.longest, self.most_responses = sizes["prompt"], sizes["responses"]
         self.width, self.response_width = _bucket(self.longest), _bucket(sizes["response"])
         require(

@@ -11,12 +11,26 @@ from typing import Any
 from jaxrl_llm.data import json_files, tables, text_files, tfds_and_hub
 from jaxrl_llm.data.attachments import VIDEO_FRAMES
 from jaxrl_llm.data.disk_list import spool
-from jaxrl_llm.data.examples import ANSWER_COLUMNS, PROMPT_COLUMNS, Example, Share, each_example, from_row
+from jaxrl_llm.data.examples import Example, Share, each_example, from_row
+from jaxrl_llm.data.explaining import ROWS_LOOKED_AT, Explainer
+from jaxrl_llm.data.layouts import ANSWER_COLUMNS, PROMPT_COLUMNS, lay_out
 from jaxrl_llm.data.text_files import Rows
 from jaxrl_llm.errors import UserError, require
+from jaxrl_llm.verifiers.answers import as_text
 
 _CATALOGUES = {"tfds": tfds_and_hub.from_tfds, "hf": tfds_and_hub.from_hugging_face}
-_HEADERS = (*PROMPT_COLUMNS, "completion", "chosen", "messages", "text")
+_HEADERS = (
+    *PROMPT_COLUMNS,
+    "completion",
+    "chosen",
+    "messages",
+    "text",
+    "instruction",
+    "conversations",
+    "query",
+    "question_content",
+)
+_WORKBOOK_STARTS = (b"PK\3\4", b"\xd0\xcf\x11\xe0")
 _WEIGHT = re.compile(r"(.+)@(-?[\d.]+(?:e-?\d+)?)")
 
 
@@ -30,7 +44,7 @@ def read_examples(
 
     Args:
         sources: files, globs, `tfds:NAME` or `hf:NAME`, in a list or separated by commas.
-        columns: where to find our columns, as "question=instruction,answer=meta.gold".
+        columns: where to find our columns, as "question=passage+task,answer=meta.gold". It wins over any layout.
         video_frames: how many frames of a video its prompt shows.
 
     Example:
@@ -42,14 +56,24 @@ def read_examples(
     weighted = [_weighted(source) for source in _split(sources)]
     require(len({weight is None for _, weight in weighted}) < 2, f"Give all of '{sources}' a weight, or none.")
 
-    def examples(number: int, source: str, weight: float | None) -> Iterator[Example]:
-        named = {"data_source": Path(source).name.partition(".")[0]} if len(weighted) > 1 else {}
-        found = (
-            from_row(named | row, place, folder_of(place), video_frames) for place, row in read_rows(source, columns)
-        )
-        return _shared(found, source, None if weight is None else Share(number, weight))
+    mapping = parse_columns(columns)
 
-    return spool(example for number, pair in enumerate(weighted) for example in examples(number, *pair))
+    def examples(source: str, name: str) -> Iterator[Example]:
+        named = {"data_source": name} if len(weighted) > 1 else {}
+        explainer = Explainer(source, {ours: theirs.split("+") for ours, theirs in mapping.items()})
+        for number, (place, row) in enumerate(read_rows(source, mapping)):
+            laid = lay_out(named | row, mapping)
+            example = from_row(laid, place, folder_of(place), video_frames)
+            if number < ROWS_LOOKED_AT:
+                explainer.explain(laid)
+            yield example
+
+    names = _names([source for source, _ in weighted])
+    parts = (
+        _shared(examples(source, names[number]), source, None if weight is None else Share(number, weight))
+        for number, (source, weight) in enumerate(weighted)
+    )
+    return spool(example for part in parts for example in part)
 
 
 def mixture(*weighted: tuple[Iterable[Example | Mapping[str, Any]], float]) -> Sequence[Example]:
@@ -60,11 +84,11 @@ def mixture(*weighted: tuple[Iterable[Example | Mapping[str, Any]], float]) -> S
 
 def read_rows(source: str | Path, columns: Mapping[str, str] | str = "") -> Rows:
     """The rows of a file, a glob or a catalogue's data set. A file's kind is told from its content."""
-    mapping = _mapping(columns)
+    mapping = parse_columns(columns)
     if (scheme := str(source).partition(":")[0]) in _CATALOGUES and ":" in str(source):
         rows = _CATALOGUES[scheme](str(source))
     else:
-        headers = {*_HEADERS, *(name.lower() for name in mapping.values())}
+        headers = {*_HEADERS, *(name.lower() for theirs in mapping.values() for name in (theirs, *theirs.split("+")))}
         rows = (row for path in _files(str(source)) for row in _file_rows(path, headers))
     return ((place, _mapped(row, mapping, place)) for place, row in rows) if mapping else rows
 
@@ -78,6 +102,12 @@ def _split(sources: str | Path | Sequence[str]) -> list[str]:
     if not isinstance(sources, str | Path):
         return [str(source) for source in sources]
     return [str(sources)] if Path(sources).expanduser().exists() else [x.strip() for x in str(sources).split(",")]
+
+
+def _names(sources: list[str]) -> list[str]:
+    """Each file's name without its ending, or the whole source where two would have the same."""
+    names = [Path(source).name.partition(".")[0] for source in sources]
+    return [name if names.count(name) == 1 else source for name, source in zip(names, sources, strict=True)]
 
 
 def _weighted(source: str) -> tuple[str, float | None]:
@@ -114,7 +144,9 @@ def _file_rows(path: Path, headers: set[str]) -> Rows:
         if magic == b"PAR1" or ".parquet" in suffixes:
             yield from tables.parquet(path)
             return
-        require(magic != b"PK\3\4", f"{path} is a spreadsheet or a ZIP archive. Save it as CSV, or unpack it.")
+        if magic in _WORKBOOK_STARTS:
+            yield from tables.workbook(path, headers)
+            return
         with text_files.open_text(path) as file:
             start = file.read(4096).lstrip()[:1]
     else:
@@ -128,7 +160,7 @@ def _file_rows(path: Path, headers: set[str]) -> Rows:
             yield from tables.delimited(file, path, headers)
 
 
-def _mapping(columns: Mapping[str, str] | str) -> dict[str, str]:
+def parse_columns(columns: Mapping[str, str] | str) -> dict[str, str]:
     if not isinstance(columns, str):
         return dict(columns)
     pairs = [[x.strip() for x in pair.split("=")] for pair in columns.split(",") if pair.strip()]
@@ -150,10 +182,23 @@ def _mapped(row: dict[str, Any], mapping: dict[str, str], place: str) -> dict[st
     }
     mapped = {key: value for key, value in row.items() if key.strip().lower() not in hidden}
     for ours, theirs in mapping.items():
-        value: Any = row
-        for name in [theirs] if theirs in row else theirs.split("."):
-            keys = [key for key in value if key.strip().lower() == name.lower()] if isinstance(value, dict) else []
-            require(bool(keys), f"{place}: there is no column '{theirs}', only {list(row)}. Check data.columns.")
-            value = value[name if name in keys else keys[0]]
-        mapped[ours] = value
+        if "+" in theirs and theirs.lower() not in (key.strip().lower() for key in row):
+            parts = (_value(row, name.strip(), place) for name in theirs.split("+"))
+            mapped[ours] = "\n\n".join(filter(None, map(_as_paragraph, parts))) or None
+        else:
+            mapped[ours] = _value(row, theirs, place)
     return mapped
+
+
+def _value(row: dict[str, Any], path: str, place: str) -> Any:
+    """Dots in `path` lead into a column's dictionaries."""
+    value: Any = row
+    for name in [path] if path in row else path.split("."):
+        keys = [key for key in value if key.strip().lower() == name.lower()] if isinstance(value, dict) else []
+        require(bool(keys), f"{place}: there is no column '{path}', only {list(row)}. Check data.columns.")
+        value = value[name if name in keys else keys[0]]
+    return value
+
+
+def _as_paragraph(value: Any) -> str | None:
+    return "\n".join(filter(None, map(as_text, value))) if isinstance(value, list) else as_text(value)

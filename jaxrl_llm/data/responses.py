@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from jaxrl_llm.data.examples import Example, Messages, Response, find_column, implicit_prompt, is_conversation
+from jaxrl_llm.data.examples import Example, Response, before_demonstration, find_column, implicit_prompt
+from jaxrl_llm.data.messages import Messages, carries_loss, is_conversation
 from jaxrl_llm.errors import UserError, require
 
 SCORE = "score"
@@ -34,6 +35,14 @@ def _read(example: Example) -> tuple[str | Messages, list[Response]]:
 
     if isinstance(prompt, str) and any(is_conversation(get(name)) for name in ("chosen", "messages")):
         prompt = implicit_prompt(row) or prompt
+    content = get("completion", "messages")
+    if is_conversation(content) and content is get("messages") and get("chosen") is None:
+        if content == prompt and example.solution is not None:  # The chat waits for the row's answer.
+            content = None
+        elif (example.is_implicit or isinstance(example.prompt, str)) and content[: len(prompt)] == prompt:
+            prompt = before_demonstration(content)
+    elif content is None and (example.is_implicit or example.solution is None):  # Else `text` is a passage.
+        content = get("text")
 
     def response(name: str, content: Any, reward: float, shown: bool, score: Any = None) -> Response:
         is_text = isinstance(content, str)
@@ -43,8 +52,8 @@ def _read(example: Example) -> tuple[str | Messages, list[Response]]:
         if (example.is_implicit or not is_text) and content[: len(prompt)] == prompt:
             content = content[len(prompt) :]
         require(
-            is_text or any(message["role"] == "assistant" for message in content),
-            f"'{name}' has no message from the assistant after the prompt. Add one, or remove the row.",
+            is_text or any(map(carries_loss, content)),
+            f"'{name}' has no message from the assistant to train on after the prompt. Add one, or remove the row.",
         )
         return Response(content, reward, _scores(name, score), shown)
 
@@ -62,7 +71,7 @@ def _read(example: Example) -> tuple[str | Messages, list[Response]]:
         totals = [sum(_scores("rewards", reward).values()) if reward is not None else math.nan for reward in rewards]
         best = max((i for i, x in enumerate(totals) if not math.isnan(x)), key=totals.__getitem__, default=None)
         return prompt, [response("responses", x, totals[i], i == best, rewards[i]) for i, x in enumerate(contents)]
-    content, label = get("completion", "messages", "text"), get("label")
+    label = get("label")
     if content is None and _is_steps(get("completions"), get("labels")):
         return prompt, [_stepwise(get("completions"), get("labels"))]
     if content is None:

@@ -43,7 +43,9 @@ def check_text(text: str, place: str) -> None:
     try:
         text.isascii() or text.encode()
     except UnicodeEncodeError:
-        raise UserError(f"{place}: the text is not valid Unicode. Save the file as UTF-8.") from None
+        raise UserError(
+            f"{place}: the text is not valid Unicode. Save the file as UTF-8; Excel calls that 'CSV UTF-8'."
+        ) from None
 
 
 def too_long(place: str) -> UserError:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxrl_llm.data import arrow
 from jaxrl_llm.data.text_files import Rows
 from jaxrl_llm.errors import UserError
 
@@ -35,9 +36,14 @@ def from_hugging_face(source: str) -> Rows:
     with _explained(source):
         if any(Path(name, marker).is_file() for marker in ("state.json", "dataset_dict.json")):
             saved = datasets.load_from_disk(name)
-            yield from _placed(source, saved[split] if isinstance(saved, dict) else saved)
+            dataset = saved[split] if isinstance(saved, dict) else saved
         else:
-            yield from _placed(source, datasets.load_dataset(name, config or None, split=split))
+            dataset = datasets.load_dataset(name, config or None, split=split)
+        tables = dataset.with_format("arrow").iter(256)
+        decode = dataset.features.decode_example
+        yield from _placed(
+            source, (arrow.without_padding(decode(row)) for table in tables for row in arrow.rows_of(table))
+        )
 
 
 def _fields(source: str, *defaults: str) -> list[str]:
@@ -73,6 +79,8 @@ def _plain(value: Any) -> Any:
     """TFDS gives text as bytes, and lists as arrays."""
     if isinstance(value, dict):
         return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, np.float32):
+        return float(str(value))
     if isinstance(value, np.ndarray | np.generic):
         return _plain(value.tolist())
     if isinstance(value, list):

@@ -7,14 +7,16 @@ from pathlib import Path
 from typing import Any, SupportsInt
 
 from jaxrl_llm.data.attachments import images_of
-from jaxrl_llm.data.chat import ChatTemplate
-from jaxrl_llm.data.examples import Messages
+from jaxrl_llm.data.chat import ChatTemplate, after_header
 from jaxrl_llm.data.image_formats import ImageFormat, Placed, read_format
 from jaxrl_llm.data.images import Image
 from jaxrl_llm.data.json_files import read_json
+from jaxrl_llm.data.messages import Messages, is_prefilled, prefill_of
 from jaxrl_llm.data.vocabularies import JsonVocabulary, SentencePieceVocabulary, Vocabulary
 from jaxrl_llm.errors import UserError, require
 from jaxrl_llm.types import Spelling
+
+_END_TOKENS = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,9 +98,22 @@ class Tokenizer:
             ids = self.vocabulary.encode(prompt, add_special=True)
             ids = ids[1:] if ids[:2] == [self.bos_id] * 2 else ids
         else:
-            ids = self.vocabulary.encode(self.render(prompt), add_special=False)
+            ids = self.vocabulary.encode(self.prompt_text(prompt), add_special=False)
         self.check(ids)
         return ids
+
+    def prompt_text(self, messages: Messages) -> str:
+        """A chat as the model sees it before it writes. If the last message is the assistant's, that stays open."""
+        if len(messages) == 1 or not is_prefilled(messages):
+            return self.render(messages)
+        header = self.render(messages[:-1])
+        return header + (after_header(header, start) if (start := prefill_of(messages)) else "")
+
+    def with_template_arguments(self, arguments: Mapping[str, Any] | None) -> "Tokenizer":
+        """The tokenizer whose chat template also gets these variables, such as `{"enable_thinking": False}`."""
+        if not arguments or self.chat_template is None:
+            return self
+        return replace(self, chat_template=self.chat_template.given(arguments))
 
     def render(self, messages: Messages, reply: bool = True) -> str:
         """The chat template's text, with a token for each part of each image."""
@@ -138,8 +153,12 @@ class Tokenizer:
             raise UserError(f"The text has the special token {max(ids)}, which this model cannot read. Remove it.")
 
     def decode(self, ids: Iterable[SupportsInt]) -> str:
-        """The text of token ids, without special tokens."""
+        """The text of token ids, without special tokens. Tags that come in pairs, such as `<think>`, are kept."""
         return self.vocabulary.decode([int(i) for i in ids])
+
+    def decode_end(self, ids: Sequence[int]) -> str:
+        """The last characters of a prompt: enough to tell whether it has opened a tag, such as `<think>`."""
+        return self.decode(ids[-_END_TOKENS:])
 
 
 def _read_vocabulary(folder: Path, settings: Mapping[str, Any], special: Mapping[str, str]) -> Vocabulary:
@@ -158,7 +177,8 @@ def _read_vocabulary(folder: Path, settings: Mapping[str, Any], special: Mapping
 def _template_source(folder: Path, settings: Mapping[str, Any]) -> str | None:
     if (folder / "chat_template.jinja").is_file():
         return (folder / "chat_template.jinja").read_text(encoding="utf-8")
-    source = settings.get("chat_template") or read_json(folder / "chat_template.json").get("chat_template")
+    # The order is that of transformers' processors. Qwen2.5-VL has shipped one for text alone in the last place.
+    source = read_json(folder / "chat_template.json").get("chat_template") or settings.get("chat_template")
     if isinstance(source, list):
         return next((entry["template"] for entry in source if entry["name"] == "default"), None)
     return source

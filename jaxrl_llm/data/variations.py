@@ -9,7 +9,8 @@ from dataclasses import replace
 
 from jaxrl_llm.calls import recorded
 from jaxrl_llm.data.disk_list import spool
-from jaxrl_llm.data.examples import Example, Response, is_conversation
+from jaxrl_llm.data.examples import Example, Response
+from jaxrl_llm.data.messages import is_conversation
 from jaxrl_llm.data.preparations import Examples, Preparation, extended
 from jaxrl_llm.errors import require
 from jaxrl_llm.verifiers.text import gold_option, options_of

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -32,6 +32,12 @@ class Vocabulary(Protocol):
 class JsonVocabulary:
     def __init__(self, path: Path, special: Sequence[str]) -> None:
         self._tokenizer = tokenizers.Tokenizer.from_file(str(path))
+        marked = {x.content for x in self._tokenizer.get_added_tokens_decoder().values() if x.special}
+        if tags := _paired_tags(marked, special):
+            description = json.loads(self._tokenizer.to_str())
+            for token in description["added_tokens"]:
+                token["special"] &= token["content"] not in tags
+            self._tokenizer = tokenizers.Tokenizer.from_str(json.dumps(description))
         self._tokenizer.no_padding()
         self._tokenizer.no_truncation()
         added = {token.content for token in self._tokenizer.get_added_tokens_decoder().values()}
@@ -68,6 +74,15 @@ class JsonVocabulary:
         return [to_bytes(index, text) for index, text in enumerate(texts)]
 
 
+def _paired_tags(tokens: Collection[str], named: Collection[str | None]) -> set[str]:
+    """Those like `<think>` and `</think>`, which rewards must see even if a tokenizer marks them special.
+
+    `named` are the tokens with a role, such as the end of a text.
+    """
+    pairs = ((tag, f"</{tag[1:]}") for tag in tokens if re.fullmatch(r"<\w{2,}>", tag))
+    return {tag for pair in pairs if pair[1] in tokens and not any(x in named for x in pair) for tag in pair}
+
+
 def _byte_level_alphabet() -> dict[str, int]:
     """GPT-2's spelling of bytes: visible Latin-1 characters stand for themselves, and the rest follow from U+0100."""
     hidden = [byte for byte in range(256) if byte == 32 or not chr(byte).isprintable()]
@@ -92,6 +107,10 @@ class SentencePieceVocabulary:
         self.added = {model.id_to_piece(i): i for i in pieces if model.is_control(i) or model.is_unknown(i)}
         self.added |= {**added, **{token["content"]: i for i, token in described.items()}}
         self._texts = {i: "" if described.get(i, {}).get("special", True) else text for text, i in self.added.items()}
+        named = [
+            x.get("content") if isinstance(x, dict) else x for key, x in settings.items() if key.endswith("_token")
+        ]
+        self._texts |= {self.added[tag]: tag for tag in _paired_tags(self.added, named)}
         self._splitter = re.compile("(" + "|".join(map(re.escape, sorted(self.added, key=len, reverse=True))) + ")")
         self._before = [model.bos_id()] if settings.get("add_bos_token", True) and model.bos_id() >= 0 else []
         self.size = max(len(pieces), max(self.added.values()) + 1)

@@ -8,7 +8,7 @@ from typing import Any
 
 from jaxrl_llm.data import Example, to_examples
 from jaxrl_llm.errors import require
-from jaxrl_llm.verifiers.answers import answer_part, last_box
+from jaxrl_llm.verifiers.reader import answer_part, last_box
 
 REQUEST = "Put your final answer between <answer> and </answer>."
 

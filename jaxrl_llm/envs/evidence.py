@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from jaxrl_llm.data import Example
-from jaxrl_llm.data.examples import Messages
+from jaxrl_llm.data.messages import Messages
 from jaxrl_llm.envs.tool_use import Tools
 from jaxrl_llm.rewards.hosted import cell
 from jaxrl_llm.rollout import Feedback

@@ -7,11 +7,11 @@ from collections.abc import Callable
 from typing import Any
 
 from jaxrl_llm.data import Example, to_examples
-from jaxrl_llm.data.examples import Messages
+from jaxrl_llm.data.messages import Messages
 from jaxrl_llm.envs.base import check_difficulty, is_held_out
 from jaxrl_llm.errors import require
 from jaxrl_llm.rollout import Environment, Feedback
-from jaxrl_llm.verifiers.answers import answer_part
+from jaxrl_llm.verifiers.reader import answer_part
 
 _MOVES = {"up": (-1, 0), "down": (1, 0), "left": (0, -1), "right": (0, 1)}
 _LAKE = "You are P. Reach G, and do not step into a hole H."

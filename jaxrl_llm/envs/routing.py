@@ -7,11 +7,11 @@ from collections.abc import Mapping
 from jaxrl_llm import chat
 from jaxrl_llm.chat.naming import Named
 from jaxrl_llm.data import Example
-from jaxrl_llm.data.examples import Messages
+from jaxrl_llm.data.messages import Messages
 from jaxrl_llm.data.preparations import extended
 from jaxrl_llm.errors import require, unknown
 from jaxrl_llm.rollout import Environment, Feedback
-from jaxrl_llm.verifiers.answers import last_tagged
+from jaxrl_llm.verifiers.reader import last_tagged
 
 _TAGS = re.compile(r"(</?(?:think|search|information|answer)>)")
 _HOW = (

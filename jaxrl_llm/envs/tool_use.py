@@ -1,23 +1,25 @@
 """An environment in which the policy calls typed Python functions."""
 
+import functools
 import inspect
 import json
 import re
-import typing
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import pydantic
+
 from jaxrl_llm.data import Example, Image
 from jaxrl_llm.data.attachments import images_of, joined
-from jaxrl_llm.data.examples import Messages
+from jaxrl_llm.data.messages import Messages
 from jaxrl_llm.data.preparations import extended
 from jaxrl_llm.errors import UserError, require, unknown
 from jaxrl_llm.rollout import Environment, Feedback
 from jaxrl_llm.rollout.environments import awaited
-from jaxrl_llm.verifiers.answers import after_thinking, last_tagged, structured
+from jaxrl_llm.verifiers.answers import structured
+from jaxrl_llm.verifiers.reader import after_thinking, last_tagged, tool_calls_in
 
 _HIDDEN = ("example", "memory")
-_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", list: "array", dict: "object"}
 _HOW_TO_CALL = {
     "hermes": 'To call one, write <tool_call>{"name": ..., "arguments": {...}}</tool_call>.',
     "llama3": 'To call one, reply with nothing but {"name": ..., "parameters": {...}}.',
@@ -99,7 +101,7 @@ class Tools(Environment):
 
     def _json_calls(self, text: str) -> list[Any]:
         if self._form == "hermes":
-            return [structured(piece.partition("</tool_call>")[0]) for piece in text.split("<tool_call>")[1:]]
+            return [call for block in tool_calls_in(text) for call in block.values or [None]]
         return [structured(text)] if re.match(r'\s*\{\s*"(name|type)"', text) else []
 
     def _call(self, call: Any, measures: dict[str, float]) -> Any:
@@ -129,13 +131,20 @@ class Tools(Environment):
             raise TypeError("the arguments must be a JSON object.")
         parameters = _parameters(tool)
         inspect.Signature(list(parameters.values())).bind(**arguments)
-        for name, value in arguments.items():
-            kind = _kind(parameters[name])
-            if self._form == "tags" and kind in (int, float, list, dict):
-                value = arguments[name] = _parsed(value)
-            if kind in _TYPES and type(value) is not kind and (kind, type(value)) != (float, int):
-                raise TypeError(f"'{name}' must be a JSON {_TYPES[kind]}.")
-        return tool, arguments
+        return tool, {name: self._typed(name, value, parameters[name]) for name, value in arguments.items()}
+
+    def _typed(self, name: str, value: Any, parameter: inspect.Parameter) -> Any:
+        """The value as its annotation has it. Within tags all is text, which may spell a number or other JSON."""
+        adapter = _adapter(parameter.annotation)
+        spellings = [json.dumps(value), *[value] * (self._form == "tags")]
+        for spelling in spellings if adapter else ():
+            try:
+                typed = adapter.validate_json(spelling, strict=True)  # type: ignore[union-attr]
+                return value if type(value) is int and type(typed) is float else typed
+            except pydantic.ValidationError:
+                if spelling is spellings[-1]:
+                    raise TypeError(f"'{name}' must be {_expected(_json_schema(parameter))}.") from None
+        return value
 
 
 def _shown(result: Any) -> list[str | Image]:
@@ -156,15 +165,22 @@ def _parameters(tool: Callable[..., Any]) -> dict[str, inspect.Parameter]:
     return {name: x for name, x in inspect.signature(tool, eval_str=True).parameters.items() if name not in _HIDDEN}
 
 
-def _kind(parameter: inspect.Parameter) -> Any:
-    return typing.get_origin(parameter.annotation) or parameter.annotation
-
-
-def _parsed(text: str) -> Any:
+@functools.cache
+def _adapter(annotation: Any) -> pydantic.TypeAdapter | None:
+    """None without an annotation, or for one that JSON has no form of."""
     try:
-        return json.loads(text)
-    except (ValueError, RecursionError):
-        return text
+        return None if annotation is inspect.Parameter.empty else pydantic.TypeAdapter(annotation)
+    except pydantic.PydanticUserError:
+        return None
+
+
+def _json_schema(parameter: inspect.Parameter) -> dict[str, Any]:
+    adapter = _adapter(parameter.annotation)
+    return adapter.json_schema() if adapter else {}
+
+
+def _expected(schema: dict[str, Any]) -> str:
+    return f"a JSON {schema['type']}" if schema.keys() == {"type"} else f"JSON that fits {json.dumps(schema)}"
 
 
 def _summary(tool: Callable[..., Any]) -> str:
@@ -173,7 +189,9 @@ def _summary(tool: Callable[..., Any]) -> str:
 
 def _schema(tool: Callable[..., Any]) -> dict[str, Any]:
     parameters = _parameters(tool)
-    properties = {name: {"type": _TYPES[_kind(x)]} if _kind(x) in _TYPES else {} for name, x in parameters.items()}
+    properties = {name: _json_schema(x) for name, x in parameters.items()}
+    definitions = {name: x for schema in properties.values() for name, x in schema.pop("$defs", {}).items()}
     required = [name for name, x in parameters.items() if x.default is x.empty]
     described = {"type": "object", "properties": properties, "required": required}
+    described |= {"$defs": definitions} if definitions else {}
     return {"name": tool.__name__, "description": _summary(tool), "parameters": described}

@@ -23,8 +23,9 @@ from jaxrl_llm.data.reading import read_rows
 from jaxrl_llm.errors import UserError, require
 from jaxrl_llm.rewards.hosted import cell
 from jaxrl_llm.sandbox import Ending, Sandbox, python_command
-from jaxrl_llm.verifiers.answers import after_thinking, last_code, numbers_in, structured
+from jaxrl_llm.verifiers.answers import numbers_in, structured
 from jaxrl_llm.verifiers.databases import run_query
+from jaxrl_llm.verifiers.reader import after_thinking, last_code
 
 __all__ = ["ask_model", "calculator", "frames", "notes", "python", "search", "sqlite", "zoom"]
 
@@ -48,7 +49,7 @@ def python(sandbox: Sandbox = _SANDBOX) -> Callable[[str], str]:
 
     def python(code: str) -> str:
         """Runs a Python program, and gives what it prints."""
-        result = sandbox.run(python_command("main.py"), {"main.py": last_code(code) or code})
+        result = sandbox.run(python_command("main.py"), {"main.py": last_code(code, "python") or code})
         require(result.ending is not Ending.BROKEN, f"The sandbox failed ({result.stderr.strip()[:200]}).")
         if not result.succeeded:
             last = result.stderr.strip().rpartition("\n")[2]

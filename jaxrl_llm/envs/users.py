@@ -6,10 +6,10 @@ from jaxrl_llm import chat
 from jaxrl_llm.chat.base import as_messages
 from jaxrl_llm.chat.naming import Named
 from jaxrl_llm.data import Example
-from jaxrl_llm.data.examples import Messages
+from jaxrl_llm.data.messages import Messages
 from jaxrl_llm.rewards.hosted import cell
 from jaxrl_llm.rollout import Environment, Feedback
-from jaxrl_llm.verifiers.answers import after_thinking
+from jaxrl_llm.verifiers.reader import after_thinking
 
 _END = "[END]"
 _ROLE = "You play the user in this conversation with an assistant."

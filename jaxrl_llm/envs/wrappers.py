@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from jaxrl_llm.data import Example
-from jaxrl_llm.data.examples import Messages
+from jaxrl_llm.data.messages import Messages
 from jaxrl_llm.data.preparations import extended
 from jaxrl_llm.errors import require
 from jaxrl_llm.rewards import Completion, Reward
 from jaxrl_llm.rollout import Environment, Feedback
 from jaxrl_llm.types import Score
-from jaxrl_llm.verifiers.answers import answer_part
+from jaxrl_llm.verifiers.reader import answer_part
 
 
 class TryAgain(Environment):

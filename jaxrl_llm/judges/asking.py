@@ -15,7 +15,7 @@ from jaxrl_llm import chat
 from jaxrl_llm.chat import Chat, ChatModel
 from jaxrl_llm.chat.base import as_messages
 from jaxrl_llm.chat.naming import Named
-from jaxrl_llm.data.examples import Messages
+from jaxrl_llm.data.messages import Messages
 from jaxrl_llm.errors import require
 from jaxrl_llm.judges import questions
 from jaxrl_llm.judges.questions import Question

@@ -10,7 +10,7 @@ import numpy as np
 from jaxrl_llm.chat import Chat
 from jaxrl_llm.chat.naming import Named
 from jaxrl_llm.data import Example
-from jaxrl_llm.data.examples import is_conversation
+from jaxrl_llm.data.messages import is_conversation
 from jaxrl_llm.errors import require
 from jaxrl_llm.judges import contests, questions
 from jaxrl_llm.judges.asking import Judge

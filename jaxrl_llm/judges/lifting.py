@@ -12,7 +12,7 @@ from jaxrl_llm.errors import UserError, unknown
 from jaxrl_llm.judges.asking import Judge
 from jaxrl_llm.rewards.base import Reward, hosted
 from jaxrl_llm.rewards.hosted import Completion, Hosted, Progress
-from jaxrl_llm.verifiers.answers import after_thinking
+from jaxrl_llm.verifiers.reader import after_thinking
 
 
 def make_judge(model: Judge | Named, settings: Mapping[str, Any]) -> Judge:
@@ -52,12 +52,12 @@ def judged(
         for model in judge.models:
             model.check()
 
-    return hosted(name, Hosted(run, tuple(parts), tuple(needs), collective=is_policy, vet=vet))
+    return hosted(name, Hosted(run, tuple(parts), tuple(needs), collective=is_policy, vet=vet, asks_a_model=True))
 
 
 def case_of(completion: Completion) -> tuple[chat.Chat, str]:
     """The prompt, without what an environment added to it, and the response, without its reasoning."""
-    return (completion.example.source or completion.example).prompt, after_thinking(completion.text).strip()
+    return (completion.example.source or completion.example).prompt, after_thinking(completion.response).strip()
 
 
 def by_group(

@@ -9,7 +9,7 @@ from jaxrl_llm.chat.naming import Named
 from jaxrl_llm.data import Example
 from jaxrl_llm.errors import require
 from jaxrl_llm.judges.training_data import best_and_worst
-from jaxrl_llm.verifiers.answers import after_thinking
+from jaxrl_llm.verifiers.reader import after_thinking
 
 _LIST = 'Write each rule on a line of its own that starts with "- ", as a statement about a good response.'
 

@@ -42,7 +42,9 @@ class Adapter:
         )
         rank = settings.get("r", 8)
         scale = settings.get("lora_alpha", 8) / (math.sqrt(rank) if settings.get("use_rslora") else rank)
-        return cls(name, settings["base_model_name_or_path"], scale)
+        base = settings["base_model_name_or_path"]
+        is_pinned = settings.get("revision") and folders.hub_id(base)
+        return cls(name, f"{base}@{settings['revision']}" if is_pinned else base, scale)
 
     def factors(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
         """By the name of each matrix that it adapts: scale * B, and A."""

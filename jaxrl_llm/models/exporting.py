@@ -81,16 +81,23 @@ def export_adapter(
     if adapter is None:
         raise UserError("This model has no LoRA adapter. Export the whole model instead.")
     require(not (policy.tower and policy.tower.trained), "This run trained its tower too. Export the whole model.")
-    targets, family = lora.adapted(policy.abstract_params), _seeing(policy)
+    require(
+        folders.has_file(base_model, "config.json") or not folders.has_file(base_model, adapters.CONFIG_FILE),
+        f"This model started from the adapter '{base_model}', so its own adapter holds only a part of its training. "
+        "Export the whole model.",
+    )
+    targets, text_module = lora.adapted(policy.abstract_params), _text_module(policy)
+    base, revision = folders.hub_id(base_model) or (base_model, None)
     settings = dict(
         peft_type="LORA",
         task_type="SEQ_CLS" if policy.scores else "CAUSAL_LM",
         modules_to_save=[heads.SCORE] if policy.scores else None,
-        base_model_name_or_path=str(base_model),
+        base_model_name_or_path=str(base),
+        revision=revision,
         r=adapter.rank,
         lora_alpha=adapter.alpha,
         # The tower's projections have the same names.
-        target_modules=rf"{re.escape(family.text_module)}.*\.({'|'.join(targets)})" if family else targets,
+        target_modules=rf"{re.escape(text_module)}.*\.({'|'.join(targets)})" if text_module else targets,
         lora_dropout=0.0,
         bias="none",
         inference_mode=True,
@@ -100,7 +107,7 @@ def export_adapter(
         _write_json(staged / adapters.CONFIG_FILE, settings)
         weights = _read(policy, params, lambda keys: lora.is_adapter(keys) or keys[0] == heads.SCORE)
         named = {("base_model", "model", *keys): weight for keys, weight in weights.items()}
-        prefixes = {"base_model.model.model.": f"base_model.model.{family.text_module}"} if family else {}
+        prefixes = {"base_model.model.model.": f"base_model.model.{text_module}"} if text_module else {}
         _save(named, staged / adapters.WEIGHTS_FILE, jnp.dtype(dtype), prefixes)
 
 
@@ -133,6 +140,14 @@ def _staging(policy: Policy, params: Params | Reader, folder: str | Path) -> Ite
 
 def _seeing(policy: Policy) -> Seeing | None:
     return SEEING[read_json(policy.folder / "config.json")["model_type"]] if policy.tower and policy.folder else None
+
+
+def _text_module(policy: Policy) -> str:
+    """Where transformers keeps the decoder of a model with a vision tower, even one that we do not load. Else empty."""
+    if family := _seeing(policy):
+        return family.text_module
+    has_tower = policy.folder is not None and "text_config" in read_json(policy.folder / "config.json")
+    return "model.language_model." if has_tower else ""
 
 
 def _adapter(policy: Policy) -> lora.LoRA | None:

@@ -1,11 +1,13 @@
 """The files of a Hugging Face model, on the hub or in a folder."""
 
+import errno
 import re
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
 import huggingface_hub
+import huggingface_hub.errors
 import safetensors
 
 from jaxrl_llm.data.json_files import read_json
@@ -29,23 +31,49 @@ DESCRIPTION = [
     "vocab.json",
     "merges.txt",
 ]
+_LASTING = (
+    huggingface_hub.errors.RepositoryNotFoundError,
+    huggingface_hub.errors.RevisionNotFoundError,
+    huggingface_hub.errors.HFValidationError,
+)
 
 
 def fetch(name: str | Path, patterns: list[str]) -> Path:
-    """The folder `name`, or one with the hub model's files that match `patterns`."""
+    """The folder `name`, or one with the hub model's files that match `patterns`. Its subfolders are left out."""
     folder = Path(name).expanduser()
     if folder.is_dir():
         return folder
-    is_hub_id = isinstance(name, str) and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) and not folder.exists()
-    require(bool(is_hub_id), f"There is no model folder '{name}'. Give a folder, or a hub id such as 'owner/model'.")
+    if (named := hub_id(name)) is None:
+        raise UserError(f"There is no model folder '{name}'. Give a folder, or a hub id such as 'owner/model'.")
+    repository, revision = named
     try:
-        return Path(huggingface_hub.snapshot_download(str(name), allow_patterns=patterns))
+        return Path(
+            huggingface_hub.snapshot_download(
+                repository, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]
+            )
+        )
     except Exception as error:  # The hub's client raises many unrelated types, its HTTP library's among them.
         reason = str(error).strip().partition("\n")[0]
+        is_lasting = isinstance(error, _LASTING) or getattr(error, "errno", None) == errno.ENOSPC
         raise UserError(
             f"The model '{name}' is not a folder, and could not be fetched from the Hugging Face hub ({reason}). "
             "Check the name and the connection; a gated model also needs HF_TOKEN."
+            + " This may pass, so try again."
+            * (not is_lasting)  # tpu/worker.sh looks for these words.
         ) from error
+
+
+def hub_id(name: str | Path) -> tuple[str, str | None] | None:
+    """The repository and any revision in a name like `owner/model@revision`; None for a path."""
+    match = re.fullmatch(r"(\w[\w.-]*(?:/[\w.-]+)?)(?:@(\w[\w./-]*))?", name) if isinstance(name, str) else None
+    return (match[1], match[2]) if match and not Path(name).exists() else None
+
+
+def has_file(name: str | Path, file: str) -> bool:
+    """Whether this machine has that file of a model, in its folder or in the hub's cache."""
+    if (named := hub_id(name)) is None:
+        return (Path(name).expanduser() / file).exists()
+    return isinstance(huggingface_hub.try_to_load_from_cache(named[0], file, revision=named[1]), str)
 
 
 def read_config(folder: Path, name: str | Path) -> dict:

@@ -2,7 +2,7 @@
 
 import functools
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -41,11 +41,13 @@ def load(
     image_size: int = 0,
     kernels: str = "auto",
     seed: int = 0,
+    template_arguments: Mapping[str, Any] | None = None,
 ) -> tuple[Policy, Params]:
     """Loads a Hugging Face model as a `Policy` and its weights. Each weight is read straight into its shards.
 
     Args:
-        name: a hub id or a folder. A LoRA adapter in PEFT's format is merged into the base model that it names.
+        name: a folder, or a hub id, which may end in `@REVISION`. A LoRA adapter in PEFT's format is merged into the
+            base model that it names.
         dtype: what to compute in: "float32", "bfloat16", or "auto" for bfloat16 on accelerators and float32 on CPUs.
         mesh: by default the one set with `jax.set_mesh`, or else FSDP over all devices, with a layout for sampling
             that suits the model.
@@ -57,14 +59,15 @@ def load(
             the model's own.
         kernels: "xla" does without the TPU's and GPU's own kernels. "gpu" and "tpu" run that platform's path on a CPU.
         seed: for the adapter's first weights.
+        template_arguments: variables for the chat template, such as `{"enable_thinking": False}`.
 
     Example:
         >>> policy, params = jrl.models.load("HuggingFaceTB/SmolLM2-135M-Instruct")
         >>> policy(params, jnp.array([[5, 6, 7]])).shape == (1, 3, policy.vocab_size)
         True
     """
-    sight: dict[str, Any] = dict(train_tower=train_tower, image_size=image_size)
-    policy = load_policy(name, dtype, mesh, lora=lora, value_head=value_head, scores=scores, kernels=kernels, **sight)
+    inputs: dict[str, Any] = dict(train_tower=train_tower, image_size=image_size, template_arguments=template_arguments)
+    policy = load_policy(name, dtype, mesh, lora=lora, value_head=value_head, scores=scores, kernels=kernels, **inputs)
     return policy, load_params(policy, name, seed)
 
 
@@ -79,6 +82,7 @@ def load_policy(
     train_tower: bool = False,
     image_size: int = 0,
     kernels: str = "auto",
+    template_arguments: Mapping[str, Any] | None = None,
 ) -> Policy:
     """Reads a model's config and tokenizer, without fetching or reading a weight: the first half of `load`."""
     folder = given = folders.fetch(name, [*folders.DESCRIPTION, CONFIG_FILE])
@@ -86,7 +90,7 @@ def load_policy(
         folder = folders.fetch(adapter.base, folders.DESCRIPTION)
     config = folders.read_config(folder, name)
     network = Decoder(DecoderConfig.from_hugging_face(config, str(name)), lora)
-    tokenizer, tower = Tokenizer.load(folder), None
+    tokenizer, tower = Tokenizer.load(folder).with_template_arguments(template_arguments), None
     require(image_size >= 0, f"model.image_size must be 0 or more, but it is {image_size}.")
     if sight := read_format(folder, given):
         tokenizer = replace(tokenizer, image_format=sight.limited(image_size) if image_size else sight)

@@ -24,8 +24,6 @@ Combine: TypeAlias = Callable[[Mapping[str, Score]], Score]
 Values: TypeAlias = dict[str, Float[ArrayLike, "B G"]]
 """Each component's rewards, with NaN for unscored."""
 
-_PROMPT_END_TOKENS = 16
-
 
 @dataclass(frozen=True, eq=False)
 class Reading:
@@ -41,11 +39,22 @@ class Reading:
 
 
 @dataclass(frozen=True, eq=False)
+class OfForm:
+    """The outcome of a reward that cannot tell a right answer from a wrong one. In a sum, any other's comes first."""
+
+    function: Combine
+
+    def __call__(self, components: Mapping[str, Score]) -> Score:
+        return self.function(components)
+
+
+@dataclass(frozen=True, eq=False)
 class Reward:
     """A reward, made of named components that run in JAX or on the host. Rewards combine with `+`, `-` and `*`: with
     each other, with numbers, and by `*` with a schedule.
 
-    The result is unscored wherever a side is, and takes its `outcome` from the first.
+    The result is unscored wherever a side is, and takes its `outcome` from the first that is not only for a
+    response's form, as `format` and `length` are.
     """
 
     combine: Combine
@@ -59,7 +68,7 @@ class Reward:
     @classmethod
     def of(cls, reward: "Reward | JittedFunction | float") -> "Reward":
         if isinstance(reward, int | float):
-            return cls(lambda components: Score.of(reward), lambda components: Score.of(reward))
+            return cls(lambda components: Score.of(reward), OfForm(lambda components: Score.of(reward)))
         require(isinstance(reward, Reward) or callable(reward), f"{reward!r} is not a reward.")
         return reward if isinstance(reward, Reward) else jitted(reward)
 
@@ -165,7 +174,8 @@ class Reward:
         kinds = (
             {rename(name): x for name, x in kind.items()} for kind in (self.on_device, self.on_host, self.text_versions)
         )
-        return Reward(adapted(self.combine), adapted(self.outcome), *kinds)  # type: ignore[arg-type]
+        outcome = OfForm(adapted(self.outcome)) if isinstance(self.outcome, OfForm) else adapted(self.outcome)
+        return Reward(adapted(self.combine), outcome, *kinds)  # type: ignore[arg-type]
 
     def __add__(self, other: "Reward | JittedFunction | float") -> "Reward":
         return _arithmetic(operator.add, self, Reward.of(other))
@@ -174,7 +184,7 @@ class Reward:
         if callable(other):
             schedule = other
             name = f"schedule/{self.names[0]}"
-            other = jitted(lambda rollout: jnp.full(rollout.length.shape, schedule(rollout.version.max())), name)
+            other = of_form(jitted(lambda x: jnp.full(x.length.shape, schedule(x.version.max())), name))
         return _arithmetic(operator.mul, self, Reward.of(other))
 
     __radd__, __rmul__ = __add__, __mul__
@@ -228,7 +238,12 @@ def combined(function: Callable[..., Score], *rewards: Reward) -> Reward:
         kind: {k: v for x in rewards for k, v in getattr(x, kind).items()}
         for kind in ("on_device", "on_host", "text_versions")
     }
-    return replace(rewards[0], combine=lambda found: function(*(x.combine(found) for x in rewards)), **kinds)  # type: ignore[arg-type]
+    outcome = next((x.outcome for x in rewards if not isinstance(x.outcome, OfForm)), rewards[0].outcome)
+    return Reward(lambda found: function(*(x.combine(found) for x in rewards)), outcome, **kinds)
+
+
+def of_form(reward: Reward) -> Reward:
+    return replace(reward, outcome=OfForm(reward.outcome))
 
 
 def name_of(function: Callable) -> str:
@@ -243,7 +258,7 @@ def _completions(rollout: Rollout, chosen: Any, tokenizer: Tokenizer, examples: 
     found, prompts = [], rollout.prompts
     for b in np.flatnonzero(chosen.any(axis=1)):
         example = examples[int(prompts.ids[b])]
-        end = tokenizer.decode(prompts.tokens[b, : prompts.length[b]][-_PROMPT_END_TOKENS:].tolist())
+        end = tokenizer.decode_end(prompts.tokens[b, : prompts.length[b]].tolist())
         for g in np.flatnonzero(chosen[b]):  # What an environment wrote is no part of the answer.
             ids, turn = (np.asarray(x[b, g])[rollout.written[b, g]] for x in (rollout.tokens, rollout.turn))
             text = "\n".join(tokenizer.decode(ids[turn == number].tolist()) for number in np.unique(turn))

@@ -7,14 +7,15 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from jaxrl_llm.errors import UserError, describe, unknown
-from jaxrl_llm.rewards.base import Reward, hosted, name_of
+from jaxrl_llm.rewards.base import Reward, hosted, name_of, of_form
 from jaxrl_llm.rewards.hosted import Completion, Hosted, Progress, cell
 from jaxrl_llm.workers import in_parallel
 
 _GIVEN: dict[str, Callable[[Completion, Progress], Any]] = {
-    "completion": lambda x, progress: x.text,
-    "prompt": lambda x, progress: x.example.prompt,
+    "completion": lambda x, progress: x.response,
+    "prompt": lambda x, progress: x.prompt,
     "prompt_end": lambda x, progress: x.prompt_end,
+    "raw_answer": lambda x, progress: x.example.raw_answer,
     "trainer_state": lambda x, progress: progress,
 }
 
@@ -29,7 +30,7 @@ def each(
     """A reward from a Python function of one response. It is the usual way to write your own.
 
     The function's first argument is the response's text. Its others are filled by name: from the data's columns, or
-    with `prompt`, `prompt_end` or `trainer_state`. It returns a number, or None to leave the response unscored.
+    with `prompt`, `prompt_end`, `raw_answer` or `trainer_state`. It returns a number, or None for unscored.
 
     Args:
         verifier: the function. Its keyword-only arguments are its settings.
@@ -72,11 +73,14 @@ def each(
     return hosted(key, Hosted(score, tuple(parts), needs, rehearses=True))
 
 
-def lifted(verifier: Callable[..., Any], *parts: str, waits: bool = False) -> Callable[..., Reward]:
+def lifted(
+    verifier: Callable[..., Any], *parts: str, waits: bool = False, is_of_form: bool = False
+) -> Callable[..., Reward]:
     """A function that takes the verifier's settings, and a `name`, and makes its reward."""
 
     def make(name: str | None = None, **settings: Any) -> Reward:
-        return each(verifier, name, parts, waits, **settings)
+        reward = each(verifier, name, parts, waits, **settings)
+        return of_form(reward) if is_of_form else reward
 
     own = [p for p in inspect.signature(verifier).parameters.values() if p.kind is p.KEYWORD_ONLY]
     signature = inspect.signature(make)

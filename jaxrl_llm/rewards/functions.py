@@ -17,7 +17,7 @@ from jaxrl_llm.workers import Failure, WorkerPool, in_parallel
 
 HostFunction: TypeAlias = Callable[..., Any]
 
-_ALWAYS_GIVEN = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
+_ALWAYS_GIVEN = ("prompts", "completions", "completion_ids", "raw_answer", "trainer_state", "log_metric", "log_extra")
 _FAILURES_TO_GIVE_UP = 8
 _log = logging.getLogger(__name__)
 
@@ -93,10 +93,11 @@ def _arguments(function: HostFunction, completions: Sequence[Completion], progre
     columns = {key for x in completions for key in x.example.columns}
     columns |= {key.strip().lower() for key in columns}.union(_needs(function))
     arguments: dict[str, Any] = {key: [cell(x.example, key) for x in completions] for key in columns}
-    arguments["prompts"] = [x.example.prompt for x in completions]
+    arguments["prompts"] = [x.prompt for x in completions]
+    arguments.setdefault("raw_answer", [x.example.raw_answer for x in completions])
     arguments["completion_ids"] = None if completions[0].ids is None else [x.ids for x in completions]
     arguments["completions"] = [
-        x.text if isinstance(x.example.prompt, str) else [{"role": "assistant", "content": x.text}] for x in completions
+        x.response if isinstance(x.prompt, str) else [{"role": "assistant", "content": x.response}] for x in completions
     ]
     arguments["trainer_state"] = types.SimpleNamespace(global_step=progress.global_step, max_steps=progress.max_steps)
     return arguments

@@ -11,12 +11,16 @@ import numpy as np
 
 from jaxrl_llm.data import Example
 from jaxrl_llm.data.examples import find_column
+from jaxrl_llm.data.messages import Messages, prefill_of
 from jaxrl_llm.errors import require
 from jaxrl_llm.models import Policy
 from jaxrl_llm.parallel import dispatch_lock, hosts
 from jaxrl_llm.types import Params
+from jaxrl_llm.verifiers.reader import after_prompt, is_still_thinking
+from jaxrl_llm.verifiers.reader.reasoning import OPEN
 
-_ALIASES = {"tests": ("test", "test_list", "input_output")}  # HumanEval's, MBPP's and APPS's.
+# HumanEval's, MBPP's, APPS's and LiveCodeBench's.
+_ALIASES = {"tests": ("test", "test_list", "input_output", "public_test_cases")}
 
 
 class Completion(NamedTuple):
@@ -29,6 +33,19 @@ class Completion(NamedTuple):
     """Its prompt's place in the batch."""
     prompt_end: str = ""
     """The last characters that the model saw before it, a chat template's among them."""
+
+    @property
+    def response(self) -> str:
+        """The `text`, from which the verifiers can also tell if the prompt had opened the reasoning."""
+        is_within = is_still_thinking(prefill_of(self.example.prompt))
+        return after_prompt(OPEN if is_within else self.prompt_end, self.text)
+
+    @property
+    def prompt(self) -> str | Messages:
+        """The example's prompt. It stays text even if an environment has made a chat of it."""
+        source = self.example.source
+        is_recast = source and isinstance(source.prompt, str) and not isinstance(self.example.prompt, str)
+        return source.prompt if source and is_recast else self.example.prompt
 
 
 @dataclass(frozen=True)
@@ -60,6 +77,10 @@ class Hosted:
     """Whether it runs the policy, which spans the hosts. Each of them then scores all hosts' responses, in step."""
     vet: Callable[[Iterable[Example]], None] | None = None
     """Its own part of `check`, which is given the rows that it applies to."""
+    asks_a_model: bool = False
+    """Whether scoring loads weights or calls a server, so that a check before a run must leave it out."""
+    needs_samples: bool = False
+    """Whether it compares a group's responses with each other, so that made-up ones say nothing of it."""
 
     def check(self, name: str, examples: Sequence[Example]) -> None:
         missing, first = set(self.needs), None
@@ -93,8 +114,7 @@ class Hosted:
                     or (hasattr(value, "__float__") and np.ndim(value) == 0 and not isinstance(value, str | complex)),
                     f"The reward '{name}' returned {value!r:.60}. Each value must be a number or None.",
                 )
-                with np.errstate(over="ignore"):
-                    values[key][index] = np.nan if value is None else float(value)
+                values[key][index] = _as_float(value)
         for key, found in values.items():
             reject_infinite(key, found)
         return values
@@ -121,8 +141,18 @@ def _key(example: Example, column: str) -> str | None:
     return column if column in example.columns else find_column(example.columns, (column, *_ALIASES.get(column, ())))
 
 
+def _as_float(value: Any) -> np.float32:
+    """NaN for None, and infinity for a number that is too large."""
+    try:
+        with np.errstate(over="ignore"):
+            return np.float32(np.nan if value is None else float(value))
+    except OverflowError:
+        return np.float32(np.inf)
+
+
 def reject_infinite(name: str, values: np.ndarray) -> None:
     require(
         not np.isinf(values).any(),
-        f"The reward '{name}' returned infinity. Return a finite number, or NaN for unscored.",
+        f"The reward '{name}' returned infinity, or a number too large for float32. "
+        "Return a finite number, or NaN for unscored.",
     )

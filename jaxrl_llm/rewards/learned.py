@@ -76,7 +76,7 @@ def reward_model(
         )
 
     if not source:
-        return jitted(Reading(of_rollout, model), name, hosted(name, Hosted(_refuse)))
+        return jitted(Reading(of_rollout, model), name, hosted(name, Hosted(_refuse, asks_a_model=True)))
     policy = models.load_policy(source, "auto", parallel.make_mesh(devices=jax.local_devices()))
     if policy.scores is None:
         raise UserError(
@@ -84,7 +84,12 @@ def reward_model(
             "one with the recipe 'reward_model' and export it."
         )
     twin = hosted(
-        name, Hosted(_OnText(policy, source, formatting, score), needs=("answer",) * bool(policy.scores.reference))
+        name,
+        Hosted(
+            _OnText(policy, source, formatting, score),
+            needs=("answer",) * bool(policy.scores.reference),
+            asks_a_model=True,
+        ),
     )
     if not scoring.reads_tokens_of(policy, tokenizer):
         return twin

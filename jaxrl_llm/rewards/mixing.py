@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from jaxrl_llm.data import Example
 from jaxrl_llm.errors import UserError, require
-from jaxrl_llm.rewards.base import Reward, combined, hosted, jitted
+from jaxrl_llm.rewards.base import OfForm, Reward, combined, hosted, jitted
 from jaxrl_llm.rewards.hosted import Completion, Hosted, Progress, cell
 from jaxrl_llm.types import Score
 from jaxrl_llm.verifiers.answers import structured
@@ -63,7 +63,7 @@ def where_scored(*rewards: Reward) -> Reward:
         return Score.of(sum(x.value for x in scores), functools.reduce(jnp.logical_or, (x.valid for x in scores)))
 
     def outcome(components: Mapping[str, Score]) -> Score:
-        found = [reward.outcome(components) for reward in rewards]
+        found = [x.outcome(components) for x in sorted(rewards, key=lambda x: isinstance(x.outcome, OfForm))]
         return functools.reduce(lambda a, b: Score(jnp.where(a.valid, a.value, b.value), a.valid | b.valid), found)
 
     return replace(combined(total, *rewards), outcome=outcome)

@@ -13,7 +13,7 @@ from jaxrl_llm.data import Tokenizer
 from jaxrl_llm.rewards.base import Reward, jitted
 from jaxrl_llm.rewards.from_verifier import each
 from jaxrl_llm.types import Rollout
-from jaxrl_llm.verifiers import numbers
+from jaxrl_llm.verifiers import maths
 from jaxrl_llm.verifiers.numbers import DECORATION, MINUS
 
 _PLACES = 32  # On each side of the point.
@@ -34,7 +34,7 @@ def last_number(tokenizer: Tokenizer, require_finished: bool = True) -> Reward:
             is_right &= rollout.finished
         return jnp.where((gold.found & gold.is_alone)[:, None], is_right, jnp.nan)
 
-    return jitted(reward, "last_number", twin=each(numbers.last_number))
+    return jitted(reward, "last_number", twin=each(maths.last_number))
 
 
 def same_last_number(token_bytes: list[bytes], tokens: Int[Array, "B G T"], mask: Array) -> Bool[Array, "B G G"]:

@@ -3,13 +3,13 @@
 from jax import Array
 
 from jaxrl_llm.errors import unknown
-from jaxrl_llm.rewards.base import Reward, jitted
+from jaxrl_llm.rewards.base import Reward, jitted, of_form
 from jaxrl_llm.types import Rollout
 
 
 def length() -> Reward:
     """Jitted: minus the share of `max_new_tokens` that the policy wrote, so from -1 to 0, and shorter is better."""
-    return jitted(lambda rollout: -rollout.written.sum(axis=-1) / rollout.max_new_tokens, "length")
+    return of_form(jitted(lambda rollout: -rollout.written.sum(axis=-1) / rollout.max_new_tokens, "length"))
 
 
 def episode(name: str = "success", most: float | None = None) -> Reward:
@@ -25,4 +25,4 @@ def episode(name: str = "success", most: float | None = None) -> Reward:
 
 def finished() -> Reward:
     """Jitted: 1 if the response ended by itself, and 0 if it was cut off."""
-    return jitted(lambda rollout: rollout.finished, "finished")
+    return of_form(jitted(lambda rollout: rollout.finished, "finished"))

@@ -13,9 +13,9 @@ answer_f1 = lifted(verifiers.answer_f1, "correct", "f1")
 boxes = lifted(verifiers.boxes, "correct")
 checker = lifted(verifiers.checker, waits=True)
 code = lifted(verifiers.code, waits=True)
-degenerate = lifted(verifiers.degenerate)
+degenerate = lifted(verifiers.degenerate, is_of_form=True)
 detection = lifted(verifiers.detection, "correct", "recall", "precision")
-format = lifted(verifiers.format)
+format = lifted(verifiers.format, is_of_form=True)
 group_rank = lifted(verifiers.group_rank, "correct", "ndcg")
 instructions = lifted(verifiers.instructions, "correct")
 math = lifted(verifiers.math, waits=True)
@@ -26,7 +26,7 @@ qa = lifted(verifiers.qa, "correct", "f1")
 reason_rank = lifted(verifiers.reason_rank, "correct", "ndcg")
 sql = lifted(verifiers.sql, "correct", "runs", waits=True)
 stdio = lifted(verifiers.stdio, waits=True)
-thinks = lifted(verifiers.thinks)
+thinks = lifted(verifiers.thinks, is_of_form=True)
 time_span = lifted(verifiers.time_span, "correct")
 tool_calls = lifted(verifiers.tool_calls, "correct", "format")
 translation = lifted(verifiers.translation, "correct", "score")
@@ -49,7 +49,7 @@ def erank() -> Reward:
             relevant = [str(cell(row, "relevant")).lower() in ("1", "1.0", "true") for row in rows]
             references = [float(cell(row, "reference_score")) for row in rows]
             values |= zip(
-                indices, verifiers.erank([completions[i].text for i in indices], relevant, references), strict=True
+                indices, verifiers.erank([completions[i].response for i in indices], relevant, references), strict=True
             )
         return [values[index] for index in range(len(completions))]
 

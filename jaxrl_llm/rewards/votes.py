@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 
 from jaxrl_llm.rewards.base import Reward, hosted
 from jaxrl_llm.rewards.hosted import Completion, Hosted, Progress
-from jaxrl_llm.verifiers.maths import check_math_verify, equals, final_answer
+from jaxrl_llm.verifiers.maths import check_math_verify, equals
+from jaxrl_llm.verifiers.reader import final_answer
 
 
 def majority_vote() -> Reward:
@@ -13,7 +14,10 @@ def majority_vote() -> Reward:
 
     A response with no answer neither votes nor scores.
     """
-    return hosted("majority_vote", Hosted(_agreement(lambda group: group), vet=lambda rows: check_math_verify()))
+    return hosted(
+        "majority_vote",
+        Hosted(_agreement(lambda group: group), needs_samples=True, vet=lambda rows: check_math_verify()),
+    )
 
 
 def cross_vote() -> Reward:
@@ -24,7 +28,7 @@ def cross_vote() -> Reward:
 
 def _agreement(voters: Callable[[int], int]) -> Callable[[Sequence[Completion], Progress], list[float | None]]:
     def score(completions: Sequence[Completion], progress: Progress) -> list[float | None]:
-        answers, votes = [final_answer(x.text) for x in completions], collections.defaultdict[int, list[str]](list)
+        answers, votes = [final_answer(x.response) for x in completions], collections.defaultdict[int, list[str]](list)
         for x, answer in zip(completions, answers, strict=True):
             votes[x.group] += [answer] * bool(answer)
         labels = {group: max(found, key=found.count, default="") for group, found in votes.items()}

@@ -18,6 +18,7 @@ from jaxrl_llm.parallel import hosts
 from jaxrl_llm.rollout.environments import Environment, Episodes, Feedback, awaited
 from jaxrl_llm.rollout.transcripts import Episode, Turn
 from jaxrl_llm.types import Stop
+from jaxrl_llm.verifiers.reader import after_prompt
 
 _LONGEST_WAIT_S = 0.02  # Among several hosts, the others may have news.
 
@@ -34,9 +35,13 @@ class Reply(NamedTuple):
     """As `data:` URLs, which can go between hosts."""
 
 
-def act(episodes: Episodes, environment: Environment, turn: Turn, is_closed: bool, is_chat: bool) -> Reply:
-    """One step. `is_closed` says whether the turn ended with a stop token."""
-    feedback: Any = awaited(environment.step(_message(turn)))
+def act(
+    episodes: Episodes, environment: Environment, turn: Turn, is_closed: bool, is_chat: bool, before: Sequence[int] = ()
+) -> Reply:
+    """One step. `is_closed` says whether the turn ended with a stop token, and `before` has the tokens before it."""
+    # A turn that ends at one of the environment's stop texts may call a tool from within its reasoning.
+    text = after_prompt(turn.tokenizer.decode_end(before) if is_closed else "", turn.text)
+    feedback: Any = awaited(environment.step(_message(turn) | {"content": text}))
     require(isinstance(feedback, Feedback), f"`step` must return a Feedback, not {feedback!r:.60}.")
     measures, observation = {name: float(value) for name, value in feedback.measures.items()}, feedback.observation
     require(measures.keys() <= {*environment.measures}, f"List {sorted(measures)} in its `measures`.")
@@ -122,9 +127,9 @@ class EnvironmentThreads:
                 environment = self._environments[episode] = copy.copy(self._prototype)
                 environment.reset(example)
                 environment.resume(list(map(_message, earlier)))
-            self._done.put(
-                (episode, act(self._limits, environment, turn, is_closed, not isinstance(played.shown, str)))
-            )
+            is_chat = not isinstance(played.shown, str)
+            before = earlier[-1].observation if earlier else played.prompt
+            self._done.put((episode, act(self._limits, environment, turn, is_closed, is_chat, before)))
         except BaseException as error:
             cause = str(error) if isinstance(error, UserError) else f"It raised {describe(error)}. Fix it."
             self._done.put((episode, UserError(f"The environment {name} failed on {example.place}. {cause}")))

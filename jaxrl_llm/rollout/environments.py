@@ -14,7 +14,7 @@ from jaxtyping import Bool, Int
 
 from jaxrl_llm.data import Example
 from jaxrl_llm.data.disk_list import spool
-from jaxrl_llm.data.examples import Messages
+from jaxrl_llm.data.messages import Messages
 from jaxrl_llm.errors import require
 from jaxrl_llm.types import Prompts
 

@@ -8,12 +8,13 @@ from typing import Any
 
 from jaxrl_llm.data import Example, Image, Tokenizer
 from jaxrl_llm.data.attachments import images_of
-from jaxrl_llm.data.examples import Messages
 from jaxrl_llm.data.image_formats import Placed
+from jaxrl_llm.data.messages import Messages
 from jaxrl_llm.errors import require
 from jaxrl_llm.parts import POLICY, Model
 from jaxrl_llm.rollout.environments import Episodes
 from jaxrl_llm.types import Origin, Stop
+from jaxrl_llm.verifiers.reader import after_prompt
 
 
 @dataclass(frozen=True)
@@ -122,7 +123,8 @@ class Episode:
     @property
     def text(self) -> str:
         """What the model wrote, with a line break between turns."""
-        return "\n".join(turn.text for turn in self.turns)
+        prompt_end = self.turns[0].tokenizer.decode_end(self.prompt) if self.turns else ""
+        return after_prompt(prompt_end, "\n".join(turn.text for turn in self.turns))
 
     @property
     def transcript(self) -> str:

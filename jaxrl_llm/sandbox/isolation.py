@@ -13,6 +13,7 @@ from pathlib import Path
 from jaxrl_llm.errors import UserError
 
 WORK = "/sandbox"
+WRITABLE = (WORK, "/tmp", "/dev/shm")
 _SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/etc/alternatives", "/etc/ld.so.cache")
 _NAMESPACES = ("--unshare-ipc", "--unshare-pid", "--unshare-net", "--unshare-uts", "--unshare-cgroup-try")
 _INSTALL = (
@@ -24,7 +25,7 @@ _INSTALL = (
 
 def python_command(*arguments: str) -> list[str]:
     """The command that runs this Python in the sandbox, with its installed packages and none of its settings."""
-    return [os.path.realpath(sys.executable), "-S", "-s", "-B", *arguments]
+    return [os.path.realpath(sys.executable), "-s", "-B", *arguments]
 
 
 def environment(home: str, readable: Sequence[str]) -> dict[str, str]:
@@ -47,6 +48,14 @@ def isolated(files: Mapping[str, int], readable: Sequence[str], disk_bytes: int,
 
 def check() -> None:
     _changes_user()
+
+
+@functools.cache
+def limits_folders() -> bool:
+    """Whether bubblewrap can limit a folder's size. It cannot before 0.7, and Ubuntu 22.04 has 0.6.1."""
+    return (
+        "--size" in subprocess.run([shutil.which("bwrap") or "bwrap", "--help"], capture_output=True, text=True).stdout
+    )
 
 
 @functools.cache
@@ -78,9 +87,11 @@ def _prefix(
     ]
     words += ["--cap-add", "CAP_SETUID", "--cap-add", "CAP_SETGID"] if changes_user else ["--unshare-user"]
     words += ["--hostname", "sandbox", "--proc", "/proc", "--dev", "/dev"]
-    for folder in (WORK, "/tmp", "/dev/shm"):
-        words += ["--perms", "1777", "--size", str(disk_bytes), "--tmpfs", folder]
-    python = python_command()[0], f"{sys.base_prefix}/lib", *site.getsitepackages()
+    for folder in WRITABLE:
+        words += ["--perms", "1777", *["--size", str(disk_bytes)] * limits_folders(), "--tmpfs", folder]
+    # In an environment made by uv the prefix is a link, and Python looks for its library beside the real program.
+    libraries = (f"{prefix}/lib" for prefix in (os.path.realpath(sys.base_prefix), sys.base_prefix))
+    python = python_command()[0], *libraries, *site.getsitepackages()
     for path in dict.fromkeys((*_SYSTEM, *python, *readable)):
         if (os.path.exists(path) or path in readable) and (path in _SYSTEM or not path.startswith("/usr/")):
             words += [word for parent in Path(path).parents[-2::-1] for word in ("--dir", str(parent))]

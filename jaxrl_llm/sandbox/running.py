@@ -177,9 +177,23 @@ class Sandbox:
                 with contextlib.suppress(psutil.Error):
                     usage = member.memory_info()
                     count, memory = count + 1, memory + usage.rss - getattr(usage, "shared", 0)
+            if self._overfills(root):
+                return Ending.MEMORY_LIMIT
         if count > self.processes + _OWN_PROCESSES + 1:
             return Ending.PROCESS_LIMIT
         return Ending.MEMORY_LIMIT if memory > self.memory_mb * 2**20 else None
+
+    def _overfills(self, root: psutil.Process) -> bool:
+        """Where bubblewrap cannot limit the folders, which are in memory, they are watched instead."""
+        if self.unsafe_without_isolation or isolation.limits_folders():
+            return False
+        for member in root.children():
+            with contextlib.suppress(OSError):
+                inside = f"/proc/{member.pid}/root"
+                if os.path.isdir(inside + isolation.WORK):
+                    folders = (os.statvfs(inside + folder) for folder in isolation.WRITABLE)
+                    return any((x.f_blocks - x.f_bfree) * x.f_frsize > self.disk_mb * 2**20 for x in folders)
+        return False
 
 
 def _holding(text: str) -> IO[bytes]:

@@ -11,7 +11,7 @@ from jax import Array
 
 from jaxrl_llm.data import Example, Formatting, Tokenizer
 from jaxrl_llm.data.continuations import encode_response
-from jaxrl_llm.data.examples import Messages
+from jaxrl_llm.data.messages import Messages
 from jaxrl_llm.data.observations import as_data
 from jaxrl_llm.data.preparations import extended
 from jaxrl_llm.errors import require

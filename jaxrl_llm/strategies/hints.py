@@ -14,7 +14,7 @@ from jaxrl_llm.data.responses import with_responses
 from jaxrl_llm.errors import UserError, require
 from jaxrl_llm.rewards.hosted import cell
 from jaxrl_llm.rollout import Episode
-from jaxrl_llm.verifiers.answers import after_thinking
+from jaxrl_llm.verifiers.reader import after_thinking
 
 Hint: TypeAlias = Callable[[Sequence[Episode]], list[str]]
 

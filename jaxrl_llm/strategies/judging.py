@@ -19,7 +19,7 @@ from jaxrl_llm.rollout.to_rollout import Groups
 from jaxrl_llm.strategies import step_values
 from jaxrl_llm.strategies.base import Strategy, strategy
 from jaxrl_llm.strategies.game import Game
-from jaxrl_llm.verifiers.answers import after_thinking
+from jaxrl_llm.verifiers.reader import after_thinking
 from jaxrl_llm.verifiers.verdicts import read_marks
 
 _VERIFIER = Model("verifier", trained=True)

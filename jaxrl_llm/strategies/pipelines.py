@@ -17,8 +17,8 @@ from jaxrl_llm.rollout import Episode, Episodes, Role
 from jaxrl_llm.rollout.to_rollout import Groups
 from jaxrl_llm.strategies.base import Strategy, strategy
 from jaxrl_llm.strategies.game import Game
-from jaxrl_llm.verifiers.answers import answer_part
 from jaxrl_llm.verifiers.databases import run_query
+from jaxrl_llm.verifiers.reader import answer_part
 from jaxrl_llm.verifiers.text import short_answer
 
 _ANSWER = "{facts}\n\n{question}\nAnswer briefly, between <answer> and </answer>."

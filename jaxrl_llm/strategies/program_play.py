@@ -13,7 +13,7 @@ from jaxrl_llm.rollout.to_rollout import Groups
 from jaxrl_llm.sandbox import Sandbox
 from jaxrl_llm.strategies.base import Strategy, strategy
 from jaxrl_llm.strategies.game import Game
-from jaxrl_llm.verifiers.answers import last_code, last_tagged
+from jaxrl_llm.verifiers.reader import last_code, last_tagged
 
 _KINDS = ("output", "input", "program")
 _SOLVERS, _PROPOSERS = (

@@ -17,7 +17,7 @@ from jaxrl_llm.strategies.base import Strategy, strategy
 from jaxrl_llm.strategies.credit import with_edits_rescored, without_given
 from jaxrl_llm.strategies.game import Game
 from jaxrl_llm.types import Origin
-from jaxrl_llm.verifiers.answers import last_tagged
+from jaxrl_llm.verifiers.reader import last_tagged
 
 _REFLECTOR, _ADVISED = Role("reflector", episodes=False), Role("advised")
 _REFLECT = (

@@ -22,7 +22,8 @@ from jaxrl_llm.rollout.to_rollout import Groups
 from jaxrl_llm.strategies.base import Strategy, strategy
 from jaxrl_llm.strategies.game import Game
 from jaxrl_llm.strategies.hints import Hint, checked
-from jaxrl_llm.verifiers.answers import after_thinking, structured
+from jaxrl_llm.verifiers.answers import structured
+from jaxrl_llm.verifiers.reader import after_thinking
 
 _SCAFFOLD = "\n\nKeep these in mind, without mentioning them:\n{criteria}"
 _REVISE = "\n\nAn earlier attempt:\n{attempt}\n\nIt fell short of these:\n{criteria}\n\nWrite a better one."

@@ -13,7 +13,8 @@ from jaxrl_llm.rollout import Episode, Role
 from jaxrl_llm.rollout.to_rollout import Groups
 from jaxrl_llm.strategies.base import Strategy, strategy
 from jaxrl_llm.strategies.game import Game
-from jaxrl_llm.verifiers.answers import last_tagged, structured
+from jaxrl_llm.verifiers.answers import structured
+from jaxrl_llm.verifiers.reader import last_tagged
 from jaxrl_llm.verifiers.text import normalise
 
 _SOLVER, _PROPOSER, _CHECKER = Role("solver"), Role("proposer"), Role("checker", episodes=False, learns=False)

@@ -6,8 +6,7 @@ A verifier is `verifier(completion, <columns>, *, <settings>)`, and returns a nu
 from jaxrl_llm.verifiers.answers import Grade
 from jaxrl_llm.verifiers.constraints import instructions
 from jaxrl_llm.verifiers.form import degenerate, format, matches, thinks
-from jaxrl_llm.verifiers.maths import math
-from jaxrl_llm.verifiers.numbers import last_number
+from jaxrl_llm.verifiers.maths import last_number, math
 from jaxrl_llm.verifiers.patches import patch
 from jaxrl_llm.verifiers.programs import Language, checker, code, stdio
 from jaxrl_llm.verifiers.queries import sql

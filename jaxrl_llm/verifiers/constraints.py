@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from jaxrl_llm.errors import UserError, require, unknown
-from jaxrl_llm.verifiers.answers import Grade, after_thinking, structured
+from jaxrl_llm.verifiers.answers import Grade, structured
+from jaxrl_llm.verifiers.reader import after_thinking
 
 
 def _compares(count: int, relation: str, bound: int) -> bool:

@@ -8,23 +8,25 @@ from typing import Any
 
 from jaxrl_llm.errors import require
 from jaxrl_llm.verifiers import quantities
-from jaxrl_llm.verifiers.answers import answer_part, as_text, final_gold, last_box, structured
-from jaxrl_llm.verifiers.numbers import final_number
+from jaxrl_llm.verifiers.answers import as_text, final_gold, structured
+from jaxrl_llm.verifiers.numbers import final_number, whole_number
+from jaxrl_llm.verifiers.reader import final_answer, is_still_thinking
+from jaxrl_llm.verifiers.reader.final_answers import LONGEST_ANSWER
 from jaxrl_llm.workers import Failure, WorkerPool
 
-_MARKER = re.compile(r"^####|\banswer\**\s*(?:is\b\s*:?|:)", re.IGNORECASE | re.MULTILINE)
-_INLINE_MATH = re.compile(r"\$\$?([^$]+)\$(?!\d)|\\\((.+?)\\\)|\\\[(.+?)\\\]")
+_NO_GOLDS = ("notfound", "proof")  # NuminaMath's marks for a problem that has no final answer.
 _BASE = re.compile(r"(\w+?)(?:_\{?(\d+)\}?)?")
-_LONGEST_ANSWER = 1000
 _log = logging.getLogger(__name__)
 
 
 def math(completion: str, answer: Any, *, timeout_s: float = 5.0, strict_percent: bool = False) -> float | None:
     """1 if the final answer equals the gold, else 0; unscored if the gold cannot be read.
 
-    The final answer is the last `\\boxed{}`; or else what follows the last "####", "Answer:" or "the answer is"; or
-    else the last number. Only an `<answer>` block counts if there is one, and reasoning never does. Numbers are
-    compared exactly. A unit on one side only is ignored, and two different ones are wrong. Formulas go to math-verify
+    The final answer is the last `\\boxed{}` with its neighbours; or else what follows the last "####", "Answer:" or
+    "the answer is"; or else the last number, or the formula that holds it. Two different candidates equal neither.
+    Only an `<answer>` block counts if there is one, and reasoning never does. Numbers are compared exactly.
+
+    A unit on one side only is ignored, and two different ones are wrong. Formulas go to math-verify
     in a worker process, and score 0 if that takes over `timeout_s`.
 
     Args:
@@ -40,7 +42,8 @@ def math(completion: str, answer: Any, *, timeout_s: float = 5.0, strict_percent
 def equals(said: str, gold: str, timeout_s: float = 5.0, strict_percent: bool = False) -> float | None:
     if (
         not gold
-        or len(gold) > _LONGEST_ANSWER
+        or gold in _NO_GOLDS
+        or len(gold) > LONGEST_ANSWER
         or len(re.findall(r"(?<!\\)\{", gold)) != len(re.findall(r"(?<!\\)\}", gold))
     ):
         return None
@@ -48,6 +51,8 @@ def equals(said: str, gold: str, timeout_s: float = 5.0, strict_percent: bool = 
     if not expected.text:
         return None
     if not found.text or (found.unit and expected.unit and found.unit != expected.unit):
+        return 0.0
+    if "=" not in expected.text and _is_unsolved(found.text):
         return 0.0
     if (found.unit == "%") != (expected.unit == "%"):
         percent, other = (found, expected) if found.unit == "%" else (expected, found)
@@ -75,17 +80,16 @@ def equals(said: str, gold: str, timeout_s: float = 5.0, strict_percent: bool = 
     return {Failure.TIMED_OUT: 0.0, Failure.DIED: None}.get(reply, reply)
 
 
-def final_answer(completion: str) -> str:
-    """The text of the answer that a completion ends on; empty if it has none."""
-    text = answer_part(completion)
-    if (answer := last_box(text)) is None:
-        if markers := list(_MARKER.finditer(text)):
-            answer = _stated(text[markers[-1].end() :].strip("*: \t\r\n").partition("\n")[0][:_LONGEST_ANSWER])
-        elif "</answer>" in completion and "\n" not in text.strip():
-            answer = _stated(text.strip()[:_LONGEST_ANSWER])
-        else:
-            answer = _stated_last(text)
-    return "" if len(answer) > _LONGEST_ANSWER or re.search(r"[(\[{]{32}", answer) else answer.strip()
+def last_number(completion: str, answer: Any) -> float | None:
+    """1 if the text's last number is the gold and its reasoning has ended. Unscored if the gold is not one number."""
+    gold = whole_number(as_text(answer) or "")
+    return None if gold is None else float(final_number(completion) == gold and not is_still_thinking(completion))
+
+
+def _is_unsolved(answer: str) -> bool:
+    """Whether it is an equation with variables within a sum, a power or a multiple on the side before the last."""
+    *before, _ = re.sub(r"\\[A-Za-z]+|_\{[^{}]*\}|(?<=[A-Za-z])\([^()]*\)", "", answer).split("=")
+    return bool(before and re.search("[A-Za-z]", before[-1]) and re.search(r"[+^]|\w ?-|\d ?[A-Za-z]", before[-1]))
 
 
 @functools.cache
@@ -102,23 +106,3 @@ def check_math_verify() -> None:
 def _pool(timeout_s: float) -> WorkerPool:
     check_math_verify()
     return WorkerPool("jaxrl_llm.verifiers.symbolic:comparer", (), timeout_s)
-
-
-def _stated(line: str) -> str:
-    """The answer on the rest of a line that announces one: a formula, or the number in a sentence."""
-    if formula := _INLINE_MATH.match(line):
-        return next(group for group in formula.groups() if group)
-    # Up to the first word that follows a value: "84, counting both shelves" and "18 apples" both state a number.
-    value = re.split(r"(?<=[\d)}%*])[.,;]?\s+(?!million|billion|thousand|or\b)[A-Za-z]{2,}\b", line, maxsplit=1)[0]
-    value = value.strip("*. \r")
-    return _stated_last(value) if re.search(r"(?<![\\\w])[A-Za-z]{2,}\s.*\d|\d.*=", value) else value
-
-
-def _stated_last(text: str) -> str:
-    """A fraction that the text's last number ends, or else that number."""
-    end = max(map(text.rfind, "0123456789")) + 1
-    tail = text[max(end - 80, 0) : end]
-    if fraction := re.search(r"-?\d{1,30}/\d{1,30}\Z|-?\\d?frac\{\d{1,30}\}\{\d{1,30}\Z", tail):
-        return fraction[0] + "}" * ("frac" in fraction[0])
-    number = final_number(text)
-    return "" if number is None else format(number, "f")

@@ -7,19 +7,10 @@ bracket, as in "10-3". With two points, as in "1.2.3", it is no number. Values a
 
 import re
 from decimal import Decimal
-from typing import Any
-
-from jaxrl_llm.verifiers.answers import as_text
 
 MINUS = "\N{MINUS SIGN}"
 DECORATION = " $%"
 _NUMBER = re.compile(rf"((?<![A-Za-z0-9)])[-{MINUS}])?((?:(?<![A-Za-z0-9.])\.)?\d+(?:,\d{{3}}(?!\d)|\.\d+)*)", re.ASCII)
-
-
-def last_number(completion: str, answer: Any) -> float | None:
-    """1 if the text's last number equals the gold, else 0. Unscored if the gold is not one number."""
-    gold = whole_number(as_text(answer) or "")
-    return None if gold is None else float(final_number(completion) == gold)
 
 
 def final_number(text: str) -> Decimal | None:

@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxrl_llm.errors import require
-from jaxrl_llm.verifiers.answers import Grade, has_blocks, last_tagged, structured
+from jaxrl_llm.verifiers.answers import Grade, structured
+from jaxrl_llm.verifiers.reader import has_blocks, last_tagged
 
 _FAILED = {"reward": -1.0, "correct": 0.0}
 _LARGEST_COMPARISON = 10**8  # The product of two diffs' lengths; difflib's time grows with it.

@@ -1,6 +1,7 @@
 """Verifiers that run what the model wrote, in the sandbox."""
 
 import ast
+import builtins
 import logging
 import re
 import shlex
@@ -8,9 +9,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from jaxrl_llm.errors import UserError, unknown
+from jaxrl_llm.errors import unknown
 from jaxrl_llm.sandbox import Ending, Result, Sandbox, passes_tests, python_command
-from jaxrl_llm.verifiers.answers import after_thinking, answer_part, last_code, structured
+from jaxrl_llm.verifiers.answers import structured
+from jaxrl_llm.verifiers.cases import UnknownFormat, calling, read_cases, with_usual_imports
+from jaxrl_llm.verifiers.reader import after_thinking, answer_part, last_code
+from jaxrl_llm.verifiers.reader.code import names_defined, parsed
 
 _SANDBOX = Sandbox()
 _log = logging.getLogger(__name__)
@@ -41,50 +45,73 @@ def code(
     tests: Any,
     entry_point: str | None = None,
     prompt: Any = "",
+    test_setup_code: Any = None,
+    test_imports: Any = None,
     *,
     sandbox: Sandbox = _SANDBOX,
 ) -> float | None:
     """1 if the response's Python passes all of the column `tests`: asserts, as text or a list. See `passes_tests`.
 
-    The program is the last fenced block, or else the whole response. In HumanEval's layout, with an
-    `entry_point`, it follows the prompt if that is Python. Unscored if the tests do not compile or use no solution.
+    The program is the last fenced block that is no example of use, or else the whole response. In HumanEval's layout,
+    with an `entry_point`, it follows the prompt if that is Python. MBPP's `test_imports` and `test_setup_code` run
+    before the tests. Unscored if the tests do not compile or use no solution.
     """
     sandbox.check()
-    given = structured(tests)
-    source = "\n".join(map(str, given)) if isinstance(given, list) else given
-    if not isinstance(source, str) or not source.strip() or not _is_python(source):
+    if not _lines(tests).strip() or parsed(_lines(tests)) is None:
         return None
-    block, start = (
-        last_code(completion, "python", "py", "python3"),
-        prompt if entry_point and _is_python(prompt) else "",
-    )
+    source = "\n".join(map(_lines, (test_imports, test_setup_code, tests)))
+    block = last_code(completion, "python")
+    start = prompt if entry_point and parsed(prompt) else ""
     program = f"{start}{answer_part(completion)}" if block is None else f"{start}\n{block}"
+    if parsed(source) is None:
+        return _unscored("The tests' setup is not Python")
+    source = _with_task_builtins(source, _lines(tests), program)
     verdict = passes_tests(sandbox, program, source, start, entry_point or "")
     return _unscored("The tests could not judge a response") if verdict is None else float(verdict)
 
 
 def stdio(
-    completion: str, tests: Any, *, language: str | Language = "python", ran: float = 0.0, sandbox: Sandbox = _SANDBOX
+    completion: str,
+    tests: Any,
+    private_test_cases: Any = None,
+    metadata: Any = None,
+    *,
+    language: str | Language = "python",
+    ran: float = 0.0,
+    sandbox: Sandbox = _SANDBOX,
 ) -> float | None:
-    """Agnostics: 1 if for each test the program exits with 0 and prints the output, but for white space at its end.
+    """1 if for each test the program exits with 0 and prints the output, but for white space at the ends of lines.
 
     `tests` is a list of `{"input": ..., "output": ...}`, or `{"inputs": [...], "outputs": [...]}`. Each gets a new
-    sandbox, which never holds an expected output. A program that always runs, but prints something else, gets `ran`.
+    sandbox, which never holds an expected output. A program that always runs, but prints something else, gets `ran`, as
+    in Agnostics. Where APPS, TACO or LiveCodeBench name a function, that is called instead. Tests in any other form
+    leave the response unscored.
     """
     if isinstance(language, str) and language not in LANGUAGES:
         raise unknown("language", language, LANGUAGES, "Describe another with Language(file, run, build).")
-    setup, cases = LANGUAGES[language] if isinstance(language, str) else language, _cases(structured(tests))
+    setup = LANGUAGES[language] if isinstance(language, str) else language
     sandbox = replace(sandbox, reserves_addresses=True) if setup.reserves_addresses else sandbox
     sandbox.check(shlex.split(setup.build or setup.run)[0])
-    program, is_right = last_code(completion) or answer_part(completion), True
+    program = last_code(completion, language if isinstance(language, str) else "") or last_code(completion)
+    program = program or answer_part(completion)
+    try:
+        function, cases = read_cases(tests, private_test_cases, metadata)
+    except UnknownFormat as error:
+        return _unscored(f"The tests are in no form that can be run ({error})")
+    if function:
+        if language != "python":
+            return _unscored(f"The tests call the function {function}, which is possible only in Python")
+        verdict = passes_tests(sandbox, with_usual_imports(program), calling(function, cases)) if cases else None
+        return None if verdict is None else float(verdict)
     if not any(expected.strip() for _, expected in cases):  # Doing nothing would pass.
         return None
+    is_right = True
     for given, expected in cases:
         script = f"{setup.build or ':'} </dev/null >&2 && exec {setup.run}"
         result = sandbox.run(["sh", "-c", script], {setup.file: program}, given)
         if not result.succeeded or not program.strip():
             return _failure(result)
-        is_right &= result.stdout.rstrip() == expected.replace("\r\n", "\n").rstrip()
+        is_right &= _trimmed(result.stdout) == _trimmed(expected)
         if not (is_right or ran):
             break
     return 1.0 if is_right else ran
@@ -121,22 +148,28 @@ def checker(
     return float(bool(re.search(success, output)) and not (failure and re.search(failure, output)))
 
 
-def _cases(tests: Any) -> list[tuple[str, str]]:
-    try:
-        if isinstance(tests, dict):
-            return [
-                (str(given), str(expected)) for given, expected in zip(tests["inputs"], tests["outputs"], strict=True)
-            ]
-        return [(str(case["input"]), str(case["output"])) for case in tests or ()]
-    except (KeyError, TypeError, ValueError):
-        raise UserError('\'tests\' must be a list like [{"input": "1 2", "output": "3"}].') from None
+def _lines(code: Any) -> str:
+    """Code that is given as text or as a list of statements. Anything else is none."""
+    given = structured(code)
+    return "\n".join(map(str, given)) if isinstance(given, list) else given if isinstance(given, str) else ""
 
 
-def _is_python(text: Any) -> bool:
-    try:
-        return isinstance(text, str) and bool(ast.parse(text))
-    except (SyntaxError, ValueError, RecursionError):
-        return False
+def _with_task_builtins(source: str, tests: str, program: str) -> str:
+    """A builtin's name is the solution's only if the tests call nothing else, as when the task is to write `max`.
+
+    Otherwise a solution could replace the `abs` or the `sorted` that it is checked with.
+    """
+    tree, solution = parsed(tests), parsed(program)
+    if tree is None or solution is None:
+        return source
+    used = {x.id for x in ast.walk(tree) if isinstance(x, ast.Name)}
+    if len(used) != 1 or not used <= names_defined(solution) & vars(builtins).keys():
+        return source
+    return f"from solution import {min(used)}\n{source}"
+
+
+def _trimmed(output: str) -> list[str]:
+    return [line.rstrip() for line in output.rstrip().split("\n")]
 
 
 def _failure(result: Result) -> float | None:

@@ -4,11 +4,15 @@ import re
 from fractions import Fraction
 from typing import NamedTuple
 
-_TEXT = r"\\(?:text|textbf|textrm|mbox|mathrm|mathbf)"
+_TEXT = r"\\(?:text|textbf|textrm|textnormal|mbox|mathrm|mathbf)"
 _REWRITES = [
     ("\N{MINUS SIGN}", "-"),
     ("\N{MULTIPLICATION SIGN}", r"\\times "),
     (r"\\[dt]frac", r"\\frac"),
+    (r"(?<![\\A-Za-z])pi(?![A-Za-z])|π", r"\\pi "),
+    (r"(?:√|(?<![\\A-Za-z])sqrt) ?(?:\(([^()]*)\)|\{([^{}]*)\}|(\d+(?:\.\d+)?|[a-z]))", r"\\sqrt{\1\2\3}"),
+    (r"(?<=[\d%]) \((?:\$|([A-Za-z%][A-Za-z /.-]*)(?:\^?[23])?)\)\s*$", r"\\text{ \1}"),  # As in ASDiv: 9 (apples).
+    (r"\\text\{ \}$", ""),
     (r"\\(?:left|right|displaystyle)\b|\\?\$|[€£]|\\[()\[\]]", ""),
     (r"\\! ?|\{(?=,\})|(?<=\{,)\}", ""),
     (r"(?<=\d)(?:\\[,; ]|[~\u00a0\u2009\u202f])(?=\d{3}(?!\d))", ""),
@@ -25,7 +29,7 @@ _UNIT = re.compile(
 _FULL_WIDTH = {code + 0xFEE0: code for code in range(ord("!"), ord("~") + 1)}
 _SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
 _SPELLINGS = {
-    "%": "percent pct",
+    "%": "percent percentage pct",
     "cm": "centimeter centimetre",
     "mm": "millimeter millimetre",
     "m": "meter metre",

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any, Literal
 
 from jaxrl_llm.errors import require
-from jaxrl_llm.verifiers.answers import Grade, answer_part, as_text, has_blocks, last_code
+from jaxrl_llm.verifiers.answers import Grade, as_text
 from jaxrl_llm.verifiers.databases import run_query
+from jaxrl_llm.verifiers.reader import answer_part, has_blocks, last_code
 
 Rows = list[tuple]
 _TOKEN = re.compile(r"\w+|[^\w\s]")
@@ -43,7 +44,7 @@ def sql(
     require(file.is_file(), f"There is no database at '{file}'. Give sql(path=...), or a column 'database'.")
     gold, said = (
         query or as_text(answer) or "",
-        (last_code(completion, "sql", "sqlite") or answer_part(completion)).strip(),
+        (last_code(completion, "sql") or answer_part(completion)).strip(),
     )
     if (expected := _gold_rows(file, file.stat().st_mtime_ns, gold, timeout_s)) is None:
         return None

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from jaxrl_llm.errors import require
-from jaxrl_llm.verifiers.answers import Grade, answer_part, has_blocks, numbers_in, structured
+from jaxrl_llm.verifiers.answers import Grade, numbers_in, structured
+from jaxrl_llm.verifiers.reader import answer_part, has_blocks
 
 
 def reason_rank(completion: str, answer: Any, relevant: Any, *, k: int = 10) -> Grade:

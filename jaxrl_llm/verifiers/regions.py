@@ -5,7 +5,8 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from jaxrl_llm.verifiers.answers import Grade, answer_part, has_blocks, numbers_in, structured
+from jaxrl_llm.verifiers.answers import Grade, numbers_in, structured
+from jaxrl_llm.verifiers.reader import answer_part, has_blocks
 
 Region = Sequence[float]
 _MOST_REGIONS = 1000

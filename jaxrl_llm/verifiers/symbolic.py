@@ -4,6 +4,7 @@ import contextlib
 import logging
 import resource
 from collections.abc import Callable
+from typing import Any
 
 _MEMORY_BYTES = 2 * 2**30
 
@@ -16,6 +17,10 @@ def comparer() -> Callable[[tuple[str, str]], float | None]:
         return math_verify.parse(
             f"\\boxed{{{text}}}", [math_verify.LatexExtractionConfig()], "no_fallback", "first_match", None
         )
+
+    def without_floats(value: Any) -> Any:
+        floats = value.atoms(sympy.Float) if hasattr(value, "atoms") else ()
+        return value.xreplace({x: sympy.Rational(str(x)) for x in floats}) if floats else value
 
     def compare(said: str, gold: str) -> float | None:
         expected = parse(gold)
@@ -35,7 +40,9 @@ def comparer() -> Callable[[tuple[str, str]], float | None]:
                     digits = 6 if first.has(sympy.Float) or found[0].is_Float or expected[0].is_Float else 40
                     if abs(sympy.N(first, 60) - sympy.N(second, 60)) > abs(sympy.N(second)) / 10**digits + 1e-100:
                         return 0.0
-        return float(math_verify.verify(expected, found, timeout_seconds=None))
+        else:  # Within a tuple, an interval or a matrix, a decimal is as exact as a fraction.
+            expected, found = ([without_floats(value) for value in side] for side in (expected, found))
+        return float(math_verify.verify(expected, found, timeout_seconds=None, allow_set_relation_comp=True))
 
     def bounded(pair: tuple[str, str]) -> float | None:
         try:

@@ -6,16 +6,28 @@ import string
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from jaxrl_llm.verifiers.answers import Grade, after_thinking, answer_part, as_text, last_box, last_tagged, structured
+from jaxrl_llm.verifiers.answers import Grade, as_text, structured
+from jaxrl_llm.verifiers.reader import (
+    after_thinking,
+    chosen_option,
+    is_still_thinking,
+    last_tagged,
+    short_answer,
+)
 
-_ANNOUNCEMENT = re.compile(r"\banswer\**\s*(?:is\b\s*:?|:)", re.IGNORECASE)
-_NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
+# A decimal point and a number's minus sign are part of its value.
+_PUNCTUATION = re.compile(rf"(?!(?<=\d)\.\d|(?<!\w)-\d)[{re.escape(string.punctuation)}]")
+_TRAILING_ZEROS = re.compile(r"(?<=\d)\.0+\b")
 
 
 def exact_match(completion: str, answer: Any) -> float | None:
     """1 if the whole response is the gold, but for ASCII white space round it."""
     gold = as_text(answer)
-    return None if gold is None else float(completion.strip(string.whitespace) == gold)
+    return (
+        None
+        if gold is None
+        else float(completion.strip(string.whitespace) == gold and not is_still_thinking(completion))
+    )
 
 
 def multiple_choice(completion: str, answer: Any, choices: Any = None) -> Grade:
@@ -24,7 +36,7 @@ def multiple_choice(completion: str, answer: Any, choices: Any = None) -> Grade:
     The gold is a letter; or, with a column `choices`, also an option's text or its index from 0.
     """
     options = options_of(choices)
-    gold, chosen = gold_option(answer, options), chosen_option(completion, options)
+    gold, chosen = gold_option(answer, options), chosen_option(completion, options, normalise)
     correct = float(chosen == gold)
     return None if gold is None else {"reward": correct, "correct": correct, "option": -1 if chosen is None else chosen}
 
@@ -67,18 +79,9 @@ def answer_f1(completion: str, answer: Any, *, slope: float = 0.4, no_hit: float
     return {"reward": 1 - slope * (1 - f1) if hits else no_hit * bool(said), "correct": float(f1 == 1), "f1": f1}
 
 
-def short_answer(completion: str) -> str:
-    """The `<answer>` block, the last box, the line after the last "Answer:", or else all that follows the reasoning."""
-    text = answer_part(completion)
-    if (boxed := last_box(text)) is not None:
-        return re.sub(r"\\text(?:bf)?\{([^{}]*)\}", r"\1", boxed)
-    *before, last = _ANNOUNCEMENT.split(text)
-    return last.strip("*: \t\r\n").partition("\n")[0] if before else text
-
-
 def normalise(text: str) -> str:
-    """SQuAD's. A text that would vanish, such as "The The", is only put in lower case."""
-    plain = text.lower().translate(_NO_PUNCTUATION)
+    """SQuAD's, but numbers keep their value. A text that would vanish, such as "The The", is only put in lower case."""
+    plain = _TRAILING_ZEROS.sub("", _PUNCTUATION.sub("", text.lower()))
     return " ".join(re.sub(r"\b(?:a|an|the)\b", " ", plain).split() or text.lower().split())
 
 
@@ -99,20 +102,6 @@ def gold_option(answer: Any, options: Sequence[str]) -> int | None:
     if gold in options:
         return options.index(gold)
     return int(gold) if gold in map(str, range(len(options))) else None
-
-
-def chosen_option(completion: str, options: Sequence[str]) -> int | None:
-    """By a letter that starts the answer, or by an option's whole text. Two letters, as in "A or B", choose nothing."""
-    said = short_answer(completion).strip("*$ \t\r\n")[:1000]
-    letter = re.match(r"(?:[Oo]ption )?[(\[]?([A-Z](?= *$|[.):,\]*\n]| [-(]| because)|[a-z](?=[).]? *$))", said)
-    if letter is None:
-        named = [i for i, option in enumerate(options) if normalise(option) == normalise(said)]
-        exact = [i for i in named if options[i].strip() == said.rstrip(".")] or named
-        return exact[0] if len(exact) == 1 else None
-    index, rest = string.ascii_uppercase.index(letter[1].upper()), said[letter.end() :].partition("\n")[0]
-    rest = rest.replace(options[index], "") if index < len(options) else rest
-    hedges = re.findall(r"(?:^[\W_]*|\b(?:or|and|maybe)\W+|\()([A-Z])(?![\w']| [a-z])", rest)
-    return index if set(hedges) <= {letter[1].upper()} else None
 
 
 def _aliases(answer: Any) -> list[str]:

@@ -1,15 +1,13 @@
 """Tool calls, compared with the gold ones."""
 
 import collections
-import json
-import re
 from collections.abc import Iterable
 from typing import Any
 
-from jaxrl_llm.verifiers.answers import Grade, after_thinking, has_blocks, structured
+from jaxrl_llm.verifiers.answers import Grade, structured
+from jaxrl_llm.verifiers.reader import after_thinking, has_blocks, tool_calls_in
 
 Call = tuple[str, dict[str, Any]]
-_DECODER, _SPACE = json.JSONDecoder(), re.compile(r"\s*")
 
 
 def tool_calls(completion: str, answer: Any) -> Grade:
@@ -24,8 +22,7 @@ def tool_calls(completion: str, answer: Any) -> Grade:
         return None
     said, tags = _read(after_thinking(completion)), ["think", *["tool_call"] * bool(gold)]
     tags += ["response"] * (not gold or "<response>" in str(answer))
-    merged = re.sub(r"</tool_call>\s*<tool_call>", "\n", completion)
-    form = float(has_blocks(merged, *tags) and (bool(gold) or said == []))
+    form = float(has_blocks(completion, *tags) and (bool(gold) or said == []))
     share = 0.0 if said is None else _overlap(said, gold) / (1 + sum(1 + len(values) for _, values in gold))
     return {"reward": form + (6 * share - 3 if gold else 0), "correct": float(share == 1), "format": form}
 
@@ -54,18 +51,10 @@ def _jaccard(first: Iterable[str], second: Iterable[str]) -> float:
 
 
 def _read(text: str) -> list[Call] | None:
-    values: list[Any] = []
-    for opened in text.split("<tool_call>")[1:]:
-        block, closed, _ = opened.partition("</tool_call>")
-        text, at = block.strip() if closed else "?", 0
-        while at < len(text):
-            try:
-                value, end = _DECODER.raw_decode(text, at)
-            except (ValueError, RecursionError):
-                return None
-            values += value if isinstance(value, list) else [value]
-            at = _SPACE.match(text, end).end()  # type: ignore[union-attr]
-    return _calls(values)
+    blocks = tool_calls_in(text)
+    if not all(block.is_closed and block.values is not None for block in blocks):
+        return None
+    return _calls([value for block in blocks for value in block.values or ()])
 
 
 def _calls(values: list[Any]) -> list[Call] | None:

@@ -2,7 +2,8 @@
 
 from typing import Any, Literal
 
-from jaxrl_llm.verifiers.answers import Grade, as_text, has_blocks, last_tagged
+from jaxrl_llm.verifiers.answers import Grade, as_text
+from jaxrl_llm.verifiers.reader import has_blocks, last_tagged
 
 
 def translation(

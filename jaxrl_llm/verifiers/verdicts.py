@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from jaxrl_llm.verifiers.answers import Grade, after_thinking, last_tagged
+from jaxrl_llm.verifiers.answers import Grade
+from jaxrl_llm.verifiers.reader import after_thinking, last_tagged
 
 YES_OR_NO = {"Yes": 1.0, "No": 0.0}
 HIGHEST_SCORE = 10

@@ -7,6 +7,7 @@ import threading
 import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -183,3 +184,36 @@ def test_a_key_in_the_wrong_place_is_refused_without_being_repeated(monkeypatch)
                 Endpoint(url, "judge", variable).check()
             assert KEY not in str(caught.value)
     assert server.requests == []
+
+
+def test_a_reasoning_model_is_asked_again_without_the_fields_that_it_refuses():
+    def strict(request):
+        for field, kind in dict(max_tokens="parameter", temperature="value").items():
+            if field in request.body:
+                return 400, {}, f'{{"error": {{"message": "Unsupported {kind}: \'{field}\' is not supported."}}}}'
+        return echo(request) if request.body["max_completion_tokens"] > 1 else (400, {}, "The limit was reached.")
+
+    with serving(strict) as server:
+        model = client(server)
+        model.check()
+        assert [x.text for x in model.replies(list("abc"), 9, 0.0)] == list("abc")
+        asked = len(server.requests)
+        assert model.replies(["d"], 9, 0.0)[0].text == "d"
+        assert len(server.requests) == asked + 1, "it must remember"
+        assert client(server, extra={"temperature": 0.5}).replies(["e"], 9, 0.0) == [None]
+
+
+def test_a_rate_limit_is_waited_out_for_over_a_minute(monkeypatch):
+    waits = []
+    with serving(in_turn(*[(429, {}, "Slow down.")] * 4)) as server:
+        monkeypatch.setattr(
+            "jaxrl_llm.chat.transport.time", SimpleNamespace(sleep=waits.append, monotonic=time.monotonic)
+        )
+        assert Endpoint(server.url, "judge").replies(["a"], 9, 0.0)[0].text == "a"
+    assert sum(waits) > 60
+
+
+def test_a_soft_verdict_that_starts_with_reasoning_is_warned_of(caplog):
+    with serving(lambda request: completion("<think>", top={"<think>": 0.99})) as server:
+        assert client(server).logprobs(["a"], ["Yes", "No"]) == [None]
+    assert "starts with '<think>'" in caplog.text

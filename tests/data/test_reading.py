@@ -117,7 +117,7 @@ def test_a_table_can_hold_chats_and_scores(tmp_path):
         ("a.json", json.dumps({"train": ROWS, "test": ROWS}), "more follows the list"),
         ("a.jsonl.gz", gzip.compress(LINES.encode())[:-9], "damaged or cut off"),
         ("a.parquet", "PAR1 and no more", "not valid Parquet"),
-        ("a.xlsx", b"PK\3\4", "Save it as CSV"),
+        ("a.xlsx", b"PK\3\4", "not a workbook"),
     ],
     ids=lambda value: str(value)[:20],
 )

@@ -2,6 +2,7 @@ import http.server
 import json
 import sqlite3
 import threading
+from typing import Literal
 
 import pytest
 
@@ -221,3 +222,24 @@ def test_the_answer_to_a_lookup_is_in_its_first_search_result_alone():
     for row in envs.lookup(20):
         assert row.answer in tools.search(count=1)(row.prompt, row)
         assert row.answer not in row.prompt
+
+
+def order(size: Literal["small", "large"], extras: list[str], count: int | None = None):
+    """Orders soup."""
+    return f"{size} {extras} {count}"
+
+
+def test_annotations_describe_a_tool_and_check_its_arguments():
+    environment = envs.Tools([order], "hermes")
+    properties = json.loads(environment.reset(ROW)[0]["content"].splitlines()[1])["parameters"]["properties"]
+    assert properties["size"]["enum"] == ["small", "large"]
+    assert properties["extras"]["items"] == {"type": "string"}
+    assert {"type": "integer"} in properties["count"]["anyOf"]
+
+    def reply(**changes):
+        call = {"name": "order", "arguments": {"size": "small", "extras": ["</tool_call></think>"]} | changes}
+        return turns(environment, f"<tool_call>{json.dumps(call)}</tool_call>")[0].observation[0]["content"]
+
+    assert reply(count=None) == "small ['</tool_call></think>'] None"
+    for name, value in dict(count="two", size="huge", extras=[1]).items():
+        assert f"'{name}' must be" in reply(**{name: value})

@@ -2,6 +2,7 @@ import json
 import shutil
 
 import chex
+import huggingface_hub
 import jax
 import jax.numpy as jnp
 import pytest
@@ -92,3 +93,19 @@ def test_a_missing_or_cut_file_is_named(folder, name, damage):
     damage(folder / name)
     with pytest.raises(jrl.UserError, match=name):
         tiny.load(folder)
+
+
+def test_a_revision_is_pinned_and_a_subfolders_files_are_not_needed(model_folder, monkeypatch):
+    asked = []
+
+    def download(repository, revision, allow_patterns, ignore_patterns):
+        files = ["tokenizer.model", "original/tokenizer.model"]
+        kept = huggingface_hub.utils.filter_repo_objects(
+            files, allow_patterns=allow_patterns, ignore_patterns=ignore_patterns
+        )
+        asked.append((repository, revision, list(kept)))
+        return model_folder
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    jrl.models.load_policy("owner/model@refs/pr/1")
+    assert asked == [("owner/model", "refs/pr/1", ["tokenizer.model"])]

@@ -94,12 +94,16 @@ def test_logits_cached_decoding_and_export(model_folder, tmp_path, their_logits,
     assert np.abs(logprobs[..., 0] - rollout.logprobs[0])[rollout.exists[0]].max() < 1e-4
 
 
-def test_the_text_model_of_a_gemma_3_with_a_vision_tower(model_folder, tmp_path, their_logits):
+def gemma_3_with_a_vision_tower():
     vision = dict(hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=1, image_size=16)
     config = transformers.Gemma3Config(
         text_config=SIZES | GEMMA | dict(num_hidden_layers=2), vision_config=vision, mm_tokens_per_image=1
     )
-    source = save(transformers.Gemma3ForConditionalGeneration(config), tmp_path / "in", model_folder)
+    return transformers.Gemma3ForConditionalGeneration(config)
+
+
+def test_the_text_model_of_a_gemma_3_with_a_vision_tower(model_folder, tmp_path, their_logits):
+    source = save(gemma_3_with_a_vision_tower(), tmp_path / "in", model_folder)
     policy, params = tiny.load(source)
     expected = their_logits(source, TOKENS)
     np.testing.assert_allclose(jax.jit(policy)(params, TOKENS)[..., :KNOWN], expected[..., :KNOWN], atol=1e-4)
@@ -107,9 +111,10 @@ def test_the_text_model_of_a_gemma_3_with_a_vision_tower(model_folder, tmp_path,
     np.testing.assert_allclose(their_logits(tmp_path / "out", TOKENS), expected, atol=1e-5)
 
 
-@pytest.mark.parametrize("variant", ["llama_tied", "qwen3_moe"])
+@pytest.mark.parametrize("variant", ["llama_tied", "qwen3_moe", "gemma3_with_tower"])
 def test_an_adapter_loads_in_peft_and_merged_in_transformers(model_folder, tmp_path, their_logits, variant):
-    source, rng = save(create(variant), tmp_path / "in", model_folder), np.random.default_rng(0)
+    model = create(variant) if variant in VARIANTS else gemma_3_with_a_vision_tower()
+    source, rng = save(model, tmp_path / "in", model_folder), np.random.default_rng(0)
     policy, params = jrl.models.load(source, lora=jrl.models.LoRA(rank=2, alpha=3), value_head=True)
     trained, frozen = policy.split(params)
     params = policy.join(jax.tree.map(lambda x: x + rng.normal(0, 0.1, x.shape), trained), frozen)

@@ -50,6 +50,7 @@ def test_a_host_reward_is_called_as_trl_calls_it(score):
         "completions": [[{"role": "assistant", "content": "12"}], [{"role": "assistant", "content": "2"}], "1", "22"],
         "completion_ids": [[ONE, TWO], [TWO], [ONE, tiny.EOS], [TWO, TWO]],
         "answer": ["8", "8", 7, 7],
+        "raw_answer": ["x\n#### 8", "x\n#### 8", 7, 7],
         "level": [None, None, 1, 1],
     }
 

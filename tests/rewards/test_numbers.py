@@ -7,7 +7,7 @@ import pytest
 
 from jaxrl_llm import Prompts, Rollout, Stop
 from jaxrl_llm.rewards import last_number
-from jaxrl_llm.verifiers import numbers
+from jaxrl_llm.verifiers import maths
 from jaxrl_llm.verifiers.numbers import final_number
 
 MINUS = "\N{MINUS SIGN}"
@@ -42,7 +42,7 @@ def on_device(texts, golds, stop=Stop.FINISHED, **options):
 
 
 def last_number_of_text(texts, golds):
-    return list(map(numbers.last_number, texts, golds))
+    return list(map(maths.last_number, texts, golds))
 
 
 CASES = [

@@ -80,7 +80,7 @@ METHODS = dict(
     mars_sql=Method(
         "One role finds the tables, one queries, and one checks.",
         "MARS-SQL: A multi-agent reinforcement learning framework for Text-to-SQL",
-        _LONG | {"data.task": "shop", "eval_temperature": 1.0},
+        _LONG | {"data.task": "shop", "data.checker": "shop", "eval_temperature": 1.0},
     ),
     memory_r1=Method(
         "One role keeps a memory, and one answers from it.",

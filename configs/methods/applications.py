@@ -50,12 +50,12 @@ METHODS = dict(
     erank=Method(
         "SFT on scores for single passages, and then a reward for how they rank together.",
         "ERank: Fusing Supervised Fine-Tuning and Reinforcement Learning for Effective and Efficient Text Reranking",
-        _after_sft({"data.task": "relevance", "data.bundle": 4}),
+        _after_sft({"data.task": "relevance", "data.checker": "relevance", "data.bundle": 4}),
     ),
     grouprank=Method(
         "SFT, and then rewards for the ranking and the spread of a group's scores.",
         "GroupRank: A Groupwise Reranking Paradigm Driven by Reinforcement Learning",
-        _after_sft({"data.task": "passage_scores"}),
+        _after_sft({"data.task": "passage_scores", "data.checker": "passage_scores"}),
     ),
     metis_rise=Method(
         "GRPO first, and then SFT on the policy's own right responses and on an expert's where it has none.",
@@ -77,12 +77,12 @@ METHODS = dict(
     mt_r1_zero=Method(
         "No SFT; a reward for the form, and then for the translation's chrF.",
         "MT-R1-Zero: Advancing LLM-based Machine Translation via R1-Zero-like Reinforcement Learning",
-        {"recipe": "grpo", "data.task": "translation"},
+        {"recipe": "grpo", "data.task": "translation", "data.checker": "translation"},
     ),
     reasonrank=Method(
         "SFT, and then a reward of three ranking metrics.",
         "ReasonRank: Empowering Passage Ranking with Strong Reasoning Ability",
-        _after_sft({"data.task": "ranking"}),
+        _after_sft({"data.task": "ranking", "data.checker": "ranking"}),
     ),
     think2sql=Method(
         "SFT, and then partial credit for a query's cells and rows.",

@@ -50,7 +50,7 @@ METHODS = dict(
     saturn=Method(
         "Goes up a level when this one is mostly solved.",
         "SATURN: SAT-based Reinforcement Learning to Unleash Language Model Reasoning",
-        _LEVELS | {"data.task": "sat"},
+        _LEVELS | {"data.task": "sat", "data.checker": "sat"},
     ),
     sec=Method(
         "A bandit that draws from the categories with the largest advantages.",

@@ -34,12 +34,12 @@ METHODS = dict(
     pc_grpo=Method(
         "Image puzzles, weighted towards medium difficulty.",
         "Puzzle Curriculum GRPO for Vision-Centric Reasoning",
-        _MODEL | {"data.task": "jigsaw", "data.difficulty": 2},
+        _MODEL | {"data.task": "jigsaw", "data.checker": "jigsaw", "data.difficulty": 2},
     ),
     ui_r1=Method(
         "GRPO on the action, the point and the form of a click.",
         "UI-R1: Enhancing Action Prediction of GUI Agents by Reinforcement Learning",
-        _GRPO | {"data.task": "click_button", "kl_coef": 0.04},
+        _GRPO | {"data.task": "click_button", "data.checker": "click_button", "kl_coef": 0.04},
     ),
     v_triune=Method(
         "Each row has its own verifier, and boxes must fit ever better.",

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import os
 import time
 import uuid
@@ -24,6 +25,7 @@ In format 1 each checkpoint holds every model. In format 2 it may refer to `froz
 """
 
 _SYNC_SECONDS = 60
+_log = logging.getLogger(__name__)
 
 
 class RunDirectory:
@@ -103,6 +105,30 @@ class RunDirectory:
         """Whether any training has happened here."""
         if self.metrics.path.exists() and self.metrics.path.stat().st_size > 0:
             return True
+        return self._has_checkpoint()
+
+    def check_no_loss(self, checkpoint_every: int) -> None:
+        """Without a checkpoint a run starts again, and writes over its logs. That is right only if it never had one."""
+        if self._has_checkpoint() or not (last := max((record["step"] for record in self.metrics), default=0)):
+            return
+        is_removed = not self._mirror and not self.checkpoints.exists()
+        # The first checkpoint is complete before the second one begins, and the plot is drawn after the last.
+        had_one = 0 < 2 * checkpoint_every < last or self.plot.exists()
+        require(
+            not (is_removed or had_one),
+            f"{self} has the logs of {last} steps, but no checkpoint to resume from, and starting again would erase "
+            f"them. Put {self.checkpoints} back, or choose another --workdir.",
+        )
+        _log.warning("%s was stopped before its first checkpoint, so its %d steps are taken again.", self, last)
+
+    def description_of(self, model: str, stage: int) -> Path:
+        """The folder for the config and tokenizer of a model that a stage loads from a source of its own."""
+        folder = self.path / f"source_{stage}_{model}"
+        if self._mirror and not folder.exists():
+            self._mirror.pull([], [folder])
+        return folder
+
+    def _has_checkpoint(self) -> bool:
         return self.checkpoints.exists() and any(path.name.isdigit() for path in self.checkpoints.iterdir())
 
     @contextlib.contextmanager

@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,6 +16,36 @@ from jaxrl_llm.errors import UserError
 from jaxrl_llm.parallel import hosts
 
 
+class _CheckedZstd:
+    """Each compressed chunk ends with a checksum of its content, which every read of it verifies.
+
+    It has the methods of Orbax's own description of Zstandard, which has no such option.
+    """
+
+    algorithm = "zstd"
+    max_chunk_byte_size = None
+
+    def resolved_level(self, *, use_zarr3: bool) -> int:
+        return 1
+
+    def zarr3_codec(self) -> dict[str, Any]:
+        return {"name": "zstd", "configuration": {"level": 1, "checksum": True}}
+
+
+def _checked(infos: Sequence[Any]) -> list[Any]:
+    return [info.replace(compression_spec=_CheckedZstd()) for info in infos]
+
+
+class _Arrays(ocp.type_handlers.ArrayHandler):
+    async def serialize(self, values: Sequence[Any], infos: Sequence[Any], args: Any = None) -> Any:
+        return await super().serialize(values, _checked(infos), args)
+
+
+class _NumpyArrays(ocp.type_handlers.NumpyHandler):
+    async def serialize(self, values: Sequence[Any], infos: Sequence[Any], args: Any = None) -> Any:
+        return await super().serialize(values, _checked(infos), args)
+
+
 class CheckpointStore:
     """Each item of a checkpoint is a folder of its own, so that export reads the weights and not the optimiser.
 
@@ -25,18 +55,18 @@ class CheckpointStore:
 
     def __init__(self, path: Path | epath.Path, keep: int | None = None) -> None:
         writes = keep is not None
+        self._kept = ocp.checkpoint_managers.LatestN(keep)
+        self._keep = keep
         options = ocp.CheckpointManagerOptions(
-            max_to_keep=keep,
+            preservation_policy=self._kept,
             create=writes,
             cleanup_tmp_directories=writes,
         )
         # By default Orbax slices replicated arrays to share their writing, which compiles a program for each shape.
-        arrays = ocp.type_handlers.ArrayHandler(use_replica_parallel=False)
-        types = ocp.type_handlers.create_type_handler_registry(
-            (jax.Array, arrays), (np.ndarray, ocp.type_handlers.NumpyHandler())
-        )
+        arrays = _Arrays(use_replica_parallel=False)
+        types = ocp.type_handlers.create_type_handler_registry((jax.Array, arrays), (np.ndarray, _NumpyArrays()))
         handlers = ocp.handlers.DefaultCheckpointHandlerRegistry()
-        handler = ocp.PyTreeCheckpointHandler(type_handler_registry=types)
+        handler = ocp.PyTreeCheckpointHandler(type_handler_registry=types, use_zarr3=True)
         for arguments in (ocp.args.PyTreeSave, ocp.args.PyTreeRestore):
             handlers.add(None, arguments, handler)
         self._path = path
@@ -61,8 +91,14 @@ class CheckpointStore:
         """The earliest step that is still kept."""
         return min(self._manager.all_steps(), default=None)
 
-    def save(self, step: int, items: Mapping[str, Any], metadata: Mapping[str, Any] | None = None) -> None:
-        """Returns once the arrays are copied off the devices, and writes in the background. `metadata` must be JSON."""
+    def save(
+        self, step: int, items: Mapping[str, Any], metadata: Mapping[str, Any] | None = None, prunes: bool = True
+    ) -> None:
+        """Returns once the arrays are copied off the devices, and writes in the background. `metadata` must be JSON.
+
+        With `prunes` false, no earlier checkpoint makes room for it.
+        """
+        self._kept.n = self._keep if prunes else None
         items = jax.tree.map(_writable, dict(items))
         arguments = ocp.args.Composite(**{name: ocp.args.PyTreeSave(tree) for name, tree in items.items()})
         with self._writing():
@@ -118,5 +154,7 @@ def _writable(array: Any) -> Any:
     return np.asarray(array) if hosts.is_leader() else np.zeros(array.shape, array.dtype)
 
 
-def _reason(error: Exception) -> str:
+def _reason(error: BaseException) -> str:
+    while error.__cause__:
+        error = error.__cause__
     return str(error).partition("\n")[0][:300]

@@ -16,7 +16,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
-    overrides, rest = _split_overrides(argv) if argv and argv[0] in ("train", "plan", "eval") else ({}, argv)
+    overrides, rest = _split_overrides(argv) if argv and argv[0] in ("train", "check", "plan", "eval") else ({}, argv)
     return make_parser().parse_args(rest, argparse.Namespace(overrides=overrides))
 
 
@@ -52,6 +52,11 @@ def make_parser() -> argparse.ArgumentParser:
     hosts.add_argument("--processes", type=int, metavar="N", help="how many there are,")
     hosts.add_argument("--process-id", type=int, metavar="I", help="and which one this is, from 0")
     hosts.add_argument("--host-timeout", type=float, metavar="SECONDS", help="for a stuck host (default: an hour)")
+
+    check = command("check", "Show a run's first prompt, and try its reward on the golds. Loads no weights.", overrides)
+    check.add_argument("config", metavar="CONFIG", help=config)
+    check.add_argument("--json", action="store_true", help="print one JSON object")
+    check.add_argument("--strict", action="store_true", help="exit with status 1 if there is a warning")
 
     plan = command(
         "plan", "Compile a run for GPUs or a TPU slice, without them, and print its memory and cost.", overrides

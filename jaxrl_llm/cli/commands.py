@@ -8,6 +8,7 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
+from jaxrl_llm.cli.terminal import printable
 from jaxrl_llm.errors import require
 
 
@@ -19,10 +20,25 @@ def run_train(arguments: Namespace) -> None:
     from jaxrl_llm.cli.display import Display
     from jaxrl_llm.launch.training import train
 
-    _cache_compilations()
     workdir = arguments.workdir or Path("runs", Path(arguments.config).stem)
+    _cache_compilations(str(workdir) if arguments.distributed or arguments.coordinator else "")
     with membership(arguments) as is_leader, Display() as display:
         train(config, workdir, display if is_leader else None, arguments.profile)
+
+
+def run_check(arguments: Namespace) -> int:
+    from jaxrl_llm.launch.config import load_config
+
+    config = load_config(arguments.config, arguments.overrides)
+    import jax
+
+    from jaxrl_llm.cli.checks import describe
+    from jaxrl_llm.launch.checking import check
+
+    jax.config.update("jax_platforms", "cpu")  # The accelerators may belong to a run.
+    stages = check(config)
+    _print_json({"stages": stages}) if arguments.json else print(printable(describe(stages)))
+    return int(arguments.strict and any(stage["warnings"] for stage in stages))
 
 
 def run_eval(arguments: Namespace) -> None:
@@ -47,9 +63,10 @@ def run_eval(arguments: Namespace) -> None:
     }
     if arguments.second:
         found["difference"] = compare(evaluations[0], evaluations[1], arguments.by)
-    _print_json(json.loads(json.dumps(found), parse_constant=lambda name: None)) if arguments.json else print(
-        describe(found)
-    )
+    if arguments.json:
+        _print_json(json.loads(json.dumps(found), parse_constant=lambda name: None))
+    else:
+        print(printable(describe(found)))
 
 
 def run_report(arguments: Namespace) -> None:
@@ -125,7 +142,7 @@ def run_audit(arguments: Namespace) -> int:
     _cache_compilations()
     settings = arguments.columns, arguments.rows, arguments.tolerance, arguments.timeout, arguments.model
     found = audit_file(arguments.reward, arguments.file, *settings)
-    _print_json(found) if arguments.json else print(describe(found))
+    _print_json(found) if arguments.json else print(printable(describe(found)))
     return int(arguments.strict and found["verdict"] != "clear")
 
 
@@ -155,13 +172,17 @@ def run_list(arguments: Namespace) -> None:
 
 
 def _print_json(value: Any) -> None:
-    print(json.dumps(value, default=str, ensure_ascii=(sys.stdout.encoding or "").lower() != "utf-8"))
+    print(printable(json.dumps(value, default=str, ensure_ascii=(sys.stdout.encoding or "").lower() != "utf-8")))
 
 
-def _cache_compilations() -> None:
-    """Keeps compiled programs between commands, unless the user has told JAX where to keep them."""
+def _cache_compilations(shared_folder: str = "") -> None:
+    """Keeps compiled programs between commands, unless the user has told JAX where to keep them.
+
+    Of several hosts only the first writes them, so those need a `shared_folder`.
+    """
     import jax
 
     if jax.config.values["jax_compilation_cache_dir"] is None:
         home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        jax.config.update("jax_compilation_cache_dir", str(home / "jaxrl_llm" / "xla"))
+        shared = shared_folder and f"{os.path.expanduser(shared_folder).rstrip('/')}/compilation_cache"
+        jax.config.update("jax_compilation_cache_dir", shared or str(home / "jaxrl_llm" / "xla"))

@@ -9,6 +9,7 @@ from typing import Any, Self
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
+from jaxrl_llm.cli.terminal import printable
 from jaxrl_llm.data.attachments import named
 from jaxrl_llm.evaluate import Answer, Evaluation
 from jaxrl_llm.parallel import mesh_sizes
@@ -76,7 +77,10 @@ class Display(Watcher):
 
     def evaluated(self, step: int, evaluation: Evaluation) -> None:
         self._evaluations = dict([*self._evaluations.items()][:1]) | {step: evaluation}
-        _say(f"step {step}  accuracy {evaluation.summary()['accuracy']:.1%} on {len(evaluation.answers)} prompts")
+        summary = evaluation.summary()
+        sources = ", ".join(f"{key.partition('/')[2]} {x:.1%}" for key, x in summary.items() if "accuracy/" in key)
+        overall = f"step {step}  accuracy {summary['accuracy']:.1%} on {len(evaluation.answers)} prompts"
+        _say(f"{overall} ({sources})" if sources else overall)
 
     def finished(self, step: int) -> None:
         from jaxrl_llm.evaluate.plots import plot_reward
@@ -104,10 +108,10 @@ def _show_answers(evaluations: dict[int, Evaluation]) -> None:
     for answers in zip(*(evaluation.answers[:_ANSWERS_SHOWN] for evaluation in evaluations.values()), strict=True):
         example = answers[-1].example
         prompt = example.prompt if isinstance(example.prompt, str) else named(example.prompt)[-1].get("content") or ""
-        print(f"{_shorten(prompt)}  (gold: {example.answer})")
+        print(printable(f"{_shorten(prompt)}  (gold: {example.answer})"))
         for step, answer in zip(evaluations, answers, strict=True):
             print(
-                f"  step {step:>{len(str(max(evaluations)))}}, reward {answer.outcome:g}: {_shorten(answer.completion)}"
+                f"  step {step:>{len(str(max(evaluations)))}}, reward {answer.reward:g}: {_shorten(answer.completion)}"
             )
 
 
@@ -121,4 +125,4 @@ def _shorten(text: str) -> str:
 
 
 def _say(line: str) -> None:
-    print(line, file=sys.stderr, flush=True)
+    print(printable(line), file=sys.stderr, flush=True)

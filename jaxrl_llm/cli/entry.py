@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from jaxrl_llm.cli import commands
 from jaxrl_llm.cli.arguments import parse
+from jaxrl_llm.cli.terminal import printable
 from jaxrl_llm.errors import UserError
 from jaxrl_llm.plan.slices import claim_gpu_memory
 
@@ -16,7 +17,9 @@ class _Messages(logging.Handler):
     """Looks `sys.stderr` up each time, since a progress bar replaces it to keep messages above itself."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        print(("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage(), file=sys.stderr)
+        print(
+            ("warning: " if record.levelno >= logging.WARNING else "") + printable(record.getMessage()), file=sys.stderr
+        )
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -36,7 +39,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         if os.environ.get("JAXRL_TRACEBACK"):
             raise
         is_full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
-        print(f"error: {error}" + ". Make room on the disk, and run the command again." * is_full, file=sys.stderr)
+        print(
+            printable(f"error: {error}") + ". Make room on the disk, and run the command again." * is_full,
+            file=sys.stderr,
+        )
         return 2
     except KeyboardInterrupt:
         return 130

@@ -21,7 +21,9 @@ _PLAIN = {
 def describe(found: dict[str, Any]) -> str:
     models, difference = found["models"], found.get("difference")
     columns = [*models, *([difference] if difference else [])]
-    lines = [f"{models[0]['prompts']} prompts, {models[0]['samples']} samples each. Brackets are 95% intervals.", ""]
+    prompts, counted = models[0]["prompts"], models[0]["all"]["accuracy"]["prompts"]
+    fewer = f" They count {counted} prompts, since the others are repeats or unscored." * (counted < prompts)
+    lines = [f"{prompts} prompts, {models[0]['samples']} samples each. Brackets are 95% intervals.{fewer}", ""]
     rows = [["", *(x["model"] for x in models), *["difference"] * bool(difference)]]
     for source in (None, *models[0]["by"]):
         tables = [x["all"] if source is None else x["by"][source] for x in columns]

@@ -1,5 +1,6 @@
 """A policy's scored answers to each prompt of a data set."""
 
+import collections
 import dataclasses
 import functools
 import math
@@ -18,7 +19,7 @@ from jaxrl_llm.models import Policy
 from jaxrl_llm.parts import POLICY
 from jaxrl_llm.rewards import Reward
 from jaxrl_llm.rewards.base import Values
-from jaxrl_llm.rewards.hosted import Progress
+from jaxrl_llm.rewards.hosted import Progress, cell
 from jaxrl_llm.runtime.collectors import Collector, Draws, Jitted, OnHost, Request, Round
 from jaxrl_llm.strategies import Strategy
 from jaxrl_llm.types import Params, Rollout, Stop
@@ -58,8 +59,12 @@ class Evaluation:
 
     def summary(self) -> dict[str, float]:
         """The figures that a run logs. `accuracy` is the share of scored answers that are right. `scores` gives many
-        more.
+        more. With several `data_source`s, `accuracy/NAME` is each one's.
         """
+        sources = collections.defaultdict[str, list[bool]](list)
+        for answer in self.answers:
+            if (source := cell(answer.example, "data_source")) is not None and not math.isnan(answer.outcome):
+                sources[str(source)].append(answer.outcome >= 1)
         scored = np.array([(x.outcome >= 1, x.reward) for x in self.answers if not math.isnan(x.outcome)])
         accuracy, reward = scored.mean(axis=0).tolist() if len(scored) else (math.nan, math.nan)
         return {
@@ -68,6 +73,7 @@ class Evaluation:
             "length/mean": float(np.mean([answer.length for answer in self.answers])),
             "prompts": len(self.groups),
             "unscored": len(self.answers) - len(scored),
+            **{f"accuracy/{name}": float(np.mean(right)) for name, right in sources.items() if len(sources) > 1},
         }
 
 

@@ -54,6 +54,12 @@ def _of_stage(steps: Logs, evaluations: Logs) -> Iterator[tuple[str, str]]:
                 f"The reward went from {reward:.3g} to {reward_now:.3g}, and length from {length:.0f} to "
                 f"{length_now:.0f} tokens, but accuracy from {before:.1%} to {after:.1%}. Run `jaxrl-llm audit`.",
             )
+    if len(scored) > 1 and not any(x["accuracy"] for x in scored) and ends("reward/std")[1] > 0:
+        yield (
+            "Nothing counts as right",
+            "Rewards differ, but accuracy is 0 at every evaluation. It counts the responses to which the reward's "
+            "first term gives 1 or more. Run `jaxrl-llm check`, and set eval_reward if need be.",
+        )
     flat, filled = ends("reward/flat_groups")[1], ends("refill/filled")[1]
     if flat > 0.5 and not filled > 0.5 and not any(key.startswith("shaping/") for key in steps[-1]):
         yield (

@@ -4,7 +4,7 @@ import logging
 import unicodedata
 from collections.abc import Iterable, Sequence
 
-from jaxrl_llm.data import Example
+from jaxrl_llm.data import Example, Image
 from jaxrl_llm.data.attachments import MARK, images_of
 
 _log = logging.getLogger(__name__)
@@ -16,11 +16,11 @@ def leaked(evaluation: Sequence[Example], training: Iterable[Example]) -> list[t
 
     Twins have the same images and user's messages, but for case and white space. A rewording is not found.
     """
-    wanted, twins = {_key(example) for example in evaluation}, dict[object, str]()
+    wanted, twins = {content_of(example) for example in evaluation if example.prompt}, dict[object, str]()
     for example in training:
-        if (key := _key(example)) in wanted:
+        if (key := content_of(example)) in wanted:
             twins.setdefault(key, example.place)
-    found = [(example.place, twins[_key(example)]) for example in evaluation if _key(example) in twins]
+    found = [(example.place, twins[content_of(example)]) for example in evaluation if content_of(example) in twins]
     if found:
         _log.warning(
             "%d of the %d evaluation prompts are also in the training data, which flatters the accuracy. "
@@ -29,7 +29,8 @@ def leaked(evaluation: Sequence[Example], training: Iterable[Example]) -> list[t
     return found
 
 
-def _key(example: Example) -> object:
+def content_of(example: Example) -> tuple[str, tuple[Image, ...]]:
+    """What twins have in common."""
     prompt = example.prompt
     text = prompt if isinstance(prompt, str) else "".join(x.get("content") or "" for x in prompt if x["role"] == "user")
     return "".join(unicodedata.normalize("NFKC", text).replace(MARK, "").casefold().split()), images_of(prompt)

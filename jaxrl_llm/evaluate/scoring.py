@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from jaxrl_llm.data import Example
 from jaxrl_llm.data.attachments import named
 from jaxrl_llm.errors import require
 from jaxrl_llm.evaluate.accuracy import Answer, Evaluation
 from jaxrl_llm.evaluate.estimates import best_of_n, estimate, majority, pass_at_k
+from jaxrl_llm.evaluate.leaks import content_of
 from jaxrl_llm.rewards.hosted import cell
-from jaxrl_llm.verifiers.answers import answer_part, last_box
-from jaxrl_llm.verifiers.maths import final_answer
+from jaxrl_llm.verifiers.reader import answer_part, final_answer, last_box
 
 _LENGTH_BUCKETS = 10
 _LONGEST_GRAM = 3
@@ -86,11 +87,27 @@ def _measures(evaluation: Evaluation) -> dict[str, np.ndarray]:
 
 def _estimates(measures: dict[str, np.ndarray], evaluation: Evaluation, by: str, lowest: float) -> dict[str, Any]:
     def among(chosen: Any) -> dict[str, Any]:
-        return {name: estimate(values[chosen], lowest)._asdict() for name, values in measures.items()}
+        return {name: estimate(_once(x[chosen], problems[chosen]), lowest)._asdict() for name, x in measures.items()}
 
+    numbers: dict[object, int] = {}
+    keys = (_problem(group[0].example) for group in evaluation.groups)
+    problems = np.array([numbers.setdefault(key, len(numbers)) for key in keys])
     sources = np.array([str(cell(group[0].example, by)) for group in evaluation.groups])
     names = sorted(set(sources.tolist()))
     return {"all": among(slice(None)), "by": {x: among(sources == x) for x in names if len(names) > 1}}
+
+
+def _problem(example: Example) -> object:
+    prompt = example.prompt
+    context = [] if isinstance(prompt, str) else [x.get("content") for x in prompt if x["role"] != "user"]
+    return content_of(example), *context, example.answer
+
+
+def _once(values: np.ndarray, problems: np.ndarray) -> np.ndarray:
+    """The mean for each problem. Rows that repeat one are no new evidence of how other problems would go."""
+    is_scored = ~np.isnan(values)
+    counts = np.bincount(problems[is_scored])
+    return np.bincount(problems[is_scored], values[is_scored])[counts > 0] / counts[counts > 0]
 
 
 def _vote(answer: Answer) -> str:

@@ -10,6 +10,7 @@ from ml_collections import ConfigDict
 from jaxrl_llm import chat, recipes
 from jaxrl_llm.errors import UserError, describe, require, unknown
 from jaxrl_llm.importing import import_object
+from jaxrl_llm.launch.builders import default_helper
 from jaxrl_llm.launch.config import convert, flatten
 from jaxrl_llm.launch.expressions import evaluate
 from jaxrl_llm.parts import traits
@@ -21,7 +22,7 @@ _TOP_LEVEL = ("kl_coef", "learning_rate")
 
 def make_algorithm(config: ConfigDict) -> Algorithm:
     """Calls the recipe with `config.algorithm` as keywords, and with `kl_coef` and `learning_rate` if it takes them."""
-    with chat.default_model(chat.Local(config.model.name, config.model.dtype)):
+    with chat.default_model(default_helper(config)):
         return _make(config)
 
 

@@ -1,25 +1,30 @@
 """One stage of a run, from its config to its `ManagedStage`."""
 
+import copy
 import dataclasses
 import functools
 import logging
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from ml_collections import ConfigDict
 
 from jaxrl_llm import models
 from jaxrl_llm.checkpoints import RunDirectory
 from jaxrl_llm.data import Dataset, Example
 from jaxrl_llm.data.contexts import reference_shown
 from jaxrl_llm.errors import require
-from jaxrl_llm.evaluate import Evaluation, Evaluator, leaked
+from jaxrl_llm.evaluate import Evaluation, Evaluator
 from jaxrl_llm.evaluate.accuracy import RESPONSES_AT_ONCE
 from jaxrl_llm.launch import builders
 from jaxrl_llm.launch.algorithms import make_algorithm
+from jaxrl_llm.launch.config import flatten
+from jaxrl_llm.launch.holding_out import DIGEST, HeldOut
 from jaxrl_llm.launch.reward_config import make_task, reward_makers
 from jaxrl_llm.launch.sizing import Sizing
 from jaxrl_llm.launch.sources import Sources
-from jaxrl_llm.launch.stage_models import StageModels, places_for, with_rewards
-from jaxrl_llm.launch.stages import Stage, naming
+from jaxrl_llm.launch.stage_models import StageModels, assign_models, places_for, with_rewards
+from jaxrl_llm.launch.stages import Stage, naming, split
 from jaxrl_llm.models.decoder import Decoder
 from jaxrl_llm.parts import REFERENCE, traits
 from jaxrl_llm.plan.workload import Workload
@@ -41,6 +46,8 @@ class Assembled(NamedTuple):
     dataset: Dataset
     make_evaluator: Callable[[Step], Callable[[TrainState], Evaluation]] | None
     inherited: tuple[str, ...]
+    data: dict[str, Any]
+    """What `run.json` says of its data."""
 
 
 class StagePlan:
@@ -68,14 +75,23 @@ class StagePlan:
                 self.sources = Sources.read(config, task, needs_answers, needs_answers)
             self.algorithm = with_rewards(self.algorithm, reward, eval_reward)
 
-    def complete(self, policy: models.Policy, own_models: StageModels, held_out: int) -> Assembled:
+    def complete(
+        self,
+        policy: models.Policy,
+        own_models: StageModels,
+        held_out: HeldOut,
+        given: Mapping[str, models.Policy] | None = None,
+    ) -> Assembled:
+        """`given` has, by name, models that are not to be loaded from their source."""
         with naming(self.stage):
             config = self.stage.config
             reward, eval_reward = self.make_reward(policy.tokenizer), self.make_eval_reward(policy.tokenizer)
             algorithm = with_rewards(own_models.algorithm, reward, eval_reward)
             sampler, places = builders.make_places(config, policy.mesh)
             settings = self.optimizer, self.sampling, self.microbatching
-            step = make_step(policy, algorithm, reward, *settings, None, self.formatting, places_for(algorithm, places))
+            step = make_step(
+                policy, algorithm, reward, *settings, given, self.formatting, places_for(algorithm, places)
+            )
             if (
                 config.staleness
                 and algorithm.samples
@@ -90,9 +106,7 @@ class StagePlan:
                     _log.info(
                         "The model '%s' starts as a copy of the policy. Set models.%s to load another.", name, name
                     )
-            training, evaluation = self.sources.split(config, held_out)
-            if config.data.eval_path:
-                leaked(evaluation, training)
+            training, evaluation, digest = self.sources.split(config, held_out)
             if algorithm.examples:
                 training, evaluation = algorithm.examples(training, evaluation)
             if episodes := algorithm.episodes:
@@ -114,11 +128,13 @@ class StagePlan:
             evaluated = min(len(evaluation), RESPONSES_AT_ONCE) * algorithm.objective.uses_policy
             workload = Workload(step, batch, evaluated, config.staleness * algorithm.samples, sampler)
             make_evaluator = functools.partial(self._evaluator, eval_reward, evaluation) if evaluation else None
-            return Assembled(workload, dataset, make_evaluator, own_models.inherited)
+            data = {"held_out_rows": held_out.size, "fingerprint": dataset.fingerprint()}
+            data |= {DIGEST: digest} if held_out.by_content else {}
+            return Assembled(workload, dataset, make_evaluator, own_models.inherited, data)
 
     def managed(self, assembled: Assembled, sizing: Sizing, directory: RunDirectory, watcher: Watcher) -> ManagedStage:
         with naming(self.stage):
-            workload, dataset, make_evaluator, inherited = assembled
+            workload, dataset, make_evaluator, inherited, _ = assembled
             step = sizing.sized(self.stage.config, workload)
             evaluator = make_evaluator(step) if make_evaluator else None
             for name, place in {"sampler": workload.sampler_mesh, **step.places}.items():
@@ -176,3 +192,33 @@ class StagePlan:
         longest, limit = dataset.longest + response, policy.network.config.max_positions
         if longest > limit:
             _log.warning("A prompt and its response can have %d tokens, but the model was made for %d.", longest, limit)
+
+
+def plan_stages(config: ConfigDict, profile: bool) -> tuple[ConfigDict, list[StagePlan], list[StageModels]]:
+    """A copy of the config that has the heads that the stages need, each stage's plan, and each one's models."""
+    plans = [StagePlan(stage, profile) for stage in split(config)]
+    stage_models = assign_models([plan.stage for plan in plans], [plan.algorithm for plan in plans])
+    config = copy.deepcopy(config)
+    config.model.value_head |= any(plan.algorithm.needs_value_head for plan in plans)
+    if not any(plan.algorithm.samples for plan in plans):
+        for key in filter(flatten(config).get, ("placement.sampler", "staleness", "length_penalty")):
+            idle = " The sampler's devices will be idle." * (key == "placement.sampler")
+            _log.warning("%s is ignored, since this run samples nothing to train on.%s", key, idle)
+    return config, plans, stage_models
+
+
+def complete_stages(
+    plans: Sequence[StagePlan],
+    stage_models: Sequence[StageModels],
+    policy: models.Policy,
+    stored: Sequence[Mapping[str, Any]] = (),
+    given: Sequence[Mapping[str, models.Policy]] = (),
+) -> list[Assembled]:
+    """No stage trains on rows that another evaluates on. A run that resumes gives what it has `stored` of its data."""
+    assembled = []
+    for index, plan in enumerate(plans):
+        alike = (other for other in plans if other.stage.config.data.path == plan.stage.config.data.path)
+        count = max(other.sources.rows_to_hold_out(other.stage.config) for other in alike)
+        held_out = HeldOut.stored(stored[index]) if stored else HeldOut(count)
+        assembled.append(plan.complete(policy, stage_models[index], held_out, given[index] if given else None))
+    return assembled

@@ -1,5 +1,6 @@
 """The library's objects, made from a config's values."""
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,10 +10,11 @@ import optax
 from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
-from jaxrl_llm import models, parallel
+from jaxrl_llm import chat, models, parallel
 from jaxrl_llm.core.checks import check_sampling
 from jaxrl_llm.data import Formatting
 from jaxrl_llm.errors import UserError, require
+from jaxrl_llm.launch.config import TEMPLATE_ARGUMENTS, flatten
 from jaxrl_llm.launch.stages import Stage
 from jaxrl_llm.models.meshes import Axes, propose_axes
 from jaxrl_llm.rollout import Sampling
@@ -105,11 +107,26 @@ def device_shares(config: ConfigDict, devices: Sequence[jax.Device] | None) -> t
 
 
 def model_options(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """The arguments of `models.load` that decide which weights there are, from a config's dotted keys."""
+    """The arguments of `models.load` that decide the weights and the prompts, from a config's dotted keys."""
     rank, targets = settings["lora.rank"], tuple(settings["lora.targets"].replace(",", " ").split())
     require(rank != 0 or not targets, "lora.targets is set, but lora.rank is 0, which trains all weights. Raise it.")
     lora = models.LoRA(rank, settings["lora.alpha"], targets) if rank else None
-    return dict(lora=lora) | {key: settings[f"model.{key}"] for key in ("value_head", "train_tower", "image_size")}
+    options = {key: settings[f"model.{key}"] for key in ("value_head", "train_tower", "image_size")}
+    return options | dict(lora=lora, template_arguments=template_arguments(settings))
+
+
+def template_arguments(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """From a config's dotted keys."""
+    arguments: dict[str, Any] = {}
+    for key in (key for key in settings if key.startswith(f"{TEMPLATE_ARGUMENTS}.")):
+        *parents, name = key.removeprefix(f"{TEMPLATE_ARGUMENTS}.").split(".")
+        functools.reduce(lambda within, parent: within.setdefault(parent, {}), parents, arguments)[name] = settings[key]
+    return arguments
+
+
+def default_helper(config: ConfigDict) -> chat.Local:
+    """The model for judges, tools and simulated users that name none: the one that the run starts from."""
+    return chat.Local(config.model.name, config.model.dtype, template_arguments=template_arguments(flatten(config)))
 
 
 def make_microbatching(config: ConfigDict) -> Microbatching:

@@ -2,6 +2,7 @@
 
 import ast
 import importlib
+import logging
 import math
 import pkgutil
 import re
@@ -12,10 +13,15 @@ from ml_collections import ConfigDict
 
 from jaxrl_llm.errors import UserError, describe, require, unknown
 from jaxrl_llm.importing import import_module
+from jaxrl_llm.launch import literals
+
+TEMPLATE_ARGUMENTS = "data.template_arguments"
 
 _PACKAGE = "jaxrl_llm.configs"
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_WORDS = {"true": True, "false": False, "none": None, "null": None}
 _KINDS = {bool: "true or false", int: "a whole number", float: "a finite number", str: "text", tuple: "a list like 2,7"}
+_log = logging.getLogger(__name__)
 
 
 class Named(NamedTuple):
@@ -58,6 +64,7 @@ def load_config(name: str, overrides: Mapping[str, Any] | None = None) -> Config
     config, overrides = default_config(), overrides or {}
     for key, value in (*own.items(), *overrides.items()):
         assign(config, key, value)
+    _warn_of_ignored(config, {*overrides, *(() if name in configs else own)})
     for number, stage in enumerate(config.stages):
         require(
             bool(stage) or number in (0, len(config.stages) - 1), f"Stage {number} sets nothing. Number them from 0."
@@ -66,6 +73,22 @@ def load_config(name: str, overrides: Mapping[str, Any] | None = None) -> Config
         config.steps = config.steps if "steps" in overrides else sum(x.get("steps", 0) for x in config.stages)
         del config.stages[-1]["steps"]
     return config.lock()
+
+
+def _warn_of_ignored(config: ConfigDict, given: set[str]) -> None:
+    """`given` are the keys that the user has set. One that keeps its default, as in a stored run, does not count."""
+    values, defaults = flatten(config), flatten(default_config())
+    has_path = bool(config.data.path) or any("data.path" in stage for stage in config.stages)
+    reasons = {
+        "data.task": config.data.path and not config.stages and "the prompts come from data.path",
+        "data.difficulty": config.data.path and not config.stages and "the prompts come from data.path",
+        "data.task_settings": config.data.path and not config.stages and "the prompts come from data.path",
+        "data.columns": not (has_path or config.data.eval_path) and "there is no data.path",
+        "lora.alpha": not config.lora.rank and "lora.rank is 0, which trains all weights",
+    }
+    for key, reason in reasons.items():
+        if reason and key in given and values[key] != defaults[key]:
+            _log.warning("%s is ignored, since %s.", key, reason)
 
 
 def assign(config: ConfigDict, key: str, value: Any, place: str = "") -> Any:
@@ -86,6 +109,14 @@ def assign(config: ConfigDict, key: str, value: Any, place: str = "") -> Any:
     elif section == "algorithm" and rest:  # The recipe's own arguments, which are checked against its signature.
         others = {name: x for name, x in flatten(config.algorithm).items() if not f"{name}.".startswith(f"{rest}.")}
         config.algorithm = ConfigDict(others | {rest: value}, type_safe=False, allow_dotted_keys=True)
+    elif key == TEMPLATE_ARGUMENTS:
+        value = literals.variables(place + key, value)
+        config.data.template_arguments = ConfigDict(value, type_safe=False)
+    elif key.startswith(f"{TEMPLATE_ARGUMENTS}."):
+        value = _WORDS.get(str(value).lower(), convert(key, value, None))
+        name = key.removeprefix(f"{TEMPLATE_ARGUMENTS}.")
+        others = {k: x for k, x in flatten(config.data.template_arguments).items() if k != name}
+        config.data.template_arguments = ConfigDict(others | {name: value}, type_safe=False, allow_dotted_keys=True)
     elif section == "models" and rest.isidentifier():
         config.models[rest] = value = convert(key, value, "")
     elif section == "placement" and rest.isidentifier():
@@ -98,7 +129,7 @@ def assign(config: ConfigDict, key: str, value: Any, place: str = "") -> Any:
         value = convert(place + key, value, defaults[key])
         config.update_from_flattened_dict({key: value})
     else:
-        raise unknown("config key", place + key, [place + name for name in defaults])
+        raise unknown("config key", place + key, [place + name for name in (*defaults, TEMPLATE_ARGUMENTS)])
     return value
 
 
@@ -131,7 +162,7 @@ def convert(key: str, value: Any, default: Any) -> Any:
             items = value.strip("()[]").replace(",", " ").split() if isinstance(value, str) else value
             return tuple(int(item) for item in items)
         if kind not in _KINDS:
-            return ast.literal_eval(value) if isinstance(value, str) else value
+            return ast.literal_eval(literals.keeping_latex(value)) if isinstance(value, str) else value
     except (KeyError, TypeError, ValueError, SyntaxError):
         if kind not in _KINDS:
             return value

@@ -17,7 +17,7 @@ import jax
 import jax.numpy as jnp
 from ml_collections import ConfigDict
 
-from jaxrl_llm import chat, models
+from jaxrl_llm import models
 from jaxrl_llm.checkpoints import Log, RunDirectory
 from jaxrl_llm.core.prepare import ModelProbe
 from jaxrl_llm.data import Dataset, Example, read_examples
@@ -25,12 +25,13 @@ from jaxrl_llm.data.attachments import named
 from jaxrl_llm.data.contexts import reference_shown
 from jaxrl_llm.errors import UserError, require
 from jaxrl_llm.evaluate import Answer, Evaluation, Evaluator, leaked
-from jaxrl_llm.launch import builders, resume, stages
+from jaxrl_llm.launch import builders, moving, resume, stages
 from jaxrl_llm.launch.algorithms import make_algorithm
 from jaxrl_llm.launch.config import assign, default_config, flatten, load_config
-from jaxrl_llm.launch.reward_config import make_task, reward_maker, reward_makers
-from jaxrl_llm.launch.sources import held_out_split, training_rows
-from jaxrl_llm.launch.trained import load_any, load_run, run_of
+from jaxrl_llm.launch.holding_out import DIGEST, HeldOut, digest_of, from_every_file
+from jaxrl_llm.launch.reward_config import auto_reward, make_task, reward_maker, reward_makers
+from jaxrl_llm.launch.sources import training_rows
+from jaxrl_llm.launch.trained import load_any, load_run, open_run, run_of
 from jaxrl_llm.parts import POLICY, Model
 from jaxrl_llm.rewards import Reward, combined
 from jaxrl_llm.rollout import Environment, Sampling
@@ -69,8 +70,11 @@ def evaluate_models(
 def _configs(source: str, run: RunDirectory | None, name: str, overrides: Mapping[str, Any]) -> list[ConfigDict]:
     """One for each stage. The overrides are for the last, whose prompts and reward count."""
     if run and not name:
-        stored = {key: x for key, x in run.read_manifest()["config"].items() if not resume.is_layout(key)}
-        config = load_config("grpo", {key: x for key, x in stored.items() if key != "stages"})
+        config = default_config()
+        for key, value in resume.moved_with(run, run.read_manifest()["config"]).items():
+            if key != "stages" and not resume.is_layout(key):
+                assign(config, key, value)
+        config.stages += [{}] * (run.read_manifest()["config"].get("stages", 0) - len(config.stages))
     else:
         config = load_config(name or "grpo", {} if run or name else {"model.name": source})
     *earlier, last = (stage.config for stage in stages.split(config))
@@ -90,15 +94,19 @@ class _Task:
         self._mesh, self._algorithm = None if is_open else builders.plain_mesh(config), make_algorithm(config)
         self._make_reward = reward_makers(config, self._task)[1]
         self._reward(None)
-        held = run.read_manifest()["data"][-1]["held_out_rows"] if run else 0
+        record = run.read_manifest()["data"][-1] if run else {}
+        held = HeldOut.stored(record) if run else HeldOut()
+        rows: Sequence[Example]
         if config.data.eval_path:
-            rows = read_examples(config.data.eval_path, config.data.columns, config.data.video_frames)
+            found = read_examples(config.data.eval_path, config.data.columns, config.data.video_frames)
+            rows = from_every_file(found, prompts or len(found))
         elif self._task:
             rows = self._task.examples(prompts or config.eval_prompts, held_out=True)
             _log.info("Prompts come from the built-in task '%s'. Give --data for your own.", config.data.task)
         else:
-            require(held > 0, f"No rows of {config.data.path} were held out. Give --data.")
-            rows = held_out_split(training_rows(config, None), held)[1]
+            require(held.size > 0, f"No rows of {config.data.path} were held out. Give --data.")
+            training, rows = held.split(training_rows(config, None), config.data.bundle)
+            self._check_held_out(record, training, rows)
         self._rows = rows[: prompts or None]
         paths = {x.data.path: x for x in configs if x.data.path and config.data.eval_path}
         self._leaks(paths.values(), held)
@@ -107,12 +115,32 @@ class _Task:
         if (episodes := self._algorithm.episodes) and isinstance(episodes.environment, Environment):
             self._rows = episodes.environment.prompted(self._rows)
 
-    def _leaks(self, configs: Iterable[ConfigDict], held: int) -> None:
+    def _check_held_out(self, record: Mapping[str, Any], training: Sequence[Example], held: Sequence[Example]) -> None:
+        """A file that has changed may now end with rows that the run trained on."""
+        config, path = self._config, self._config.data.path
+        if DIGEST in record:
+            require(
+                record[DIGEST] == digest_of(held),
+                f"{path} has changed since the run: its last rows are not those that were held out, and may have been "
+                "trained on. Go back to the earlier file, or give --data.",
+            )
+            return
+        leaked(held, training)
+        assert self._run is not None
+        tokenizer = open_run(str(self._run), config.model.dtype, self._mesh)[1].tokenizer
+        dataset = Dataset(tokenizer, training, builders.make_formatting(config), self._algorithm.reads_stored)
+        if dataset.fingerprint() != record["fingerprint"]:
+            _log.warning(
+                "%s does not give the examples that the run was trained on. If it has changed or was reordered, the "
+                "rows that are measured here may have been trained on. To be sure, give --data.",
+                path,
+            )
+
+    def _leaks(self, configs: Iterable[ConfigDict], held: HeldOut) -> None:
         def trained_on(config: ConfigDict) -> Sequence[Example]:
             try:
-                return held_out_split(training_rows(config, None), held * (config.data.path == self._config.data.path))[
-                    0
-                ]
+                own = held if config.data.path == self._config.data.path else HeldOut()
+                return own.split(training_rows(config, None), config.data.bundle)[0]
             except UserError as error:
                 _log.warning("Leaks from the training data are not checked: %s", error)
                 return []
@@ -124,20 +152,22 @@ class _Task:
         eval_reward, config = self._make_reward(tokenizer), self._config
         if not self._best_by:
             return eval_reward
-        helper, auto = chat.Local(config.model.name, config.model.dtype), self._task and self._task.reward
+        helper, auto = builders.default_helper(config), auto_reward(config, self._task)
         chooser = reward_maker(self._best_by, "best_by", config.reward_timeout, auto, helper)(tokenizer)
         return combined(lambda right, best: best, eval_reward, chooser.renamed("best_by/{}".format))
 
     def _helper(self, model: Model) -> tuple[models.Policy, Params]:
         dtype, source = self._config.model.dtype, model.source or self._config.models.get(model.name)
-        if self._run and not model.source and model.name in self._run.read_manifest()["models"]:
+        is_kept = not model.source or moving.is_gone(model.source)
+        if self._run and is_kept and model.name in self._run.read_manifest()["models"]:
             return load_run(str(self._run), dtype, self._mesh, model.name)[:2]
         require(bool(source), f"The model '{model.name}' is needed, but no run has it. Set models.{model.name}.")
         return models.load(source, dtype, self._mesh, scores=model.scores)
 
     def evaluate(self, source: str, sampling: Sampling, output: Path) -> Evaluation:
         config, strategy, rows = self._config, self._algorithm.strategy, self._rows
-        policy, params = load_any(source, config.model.dtype, self._mesh, config.model.image_size)
+        arguments = builders.template_arguments(flatten(config))
+        policy, params = load_any(source, config.model.dtype, self._mesh, config.model.image_size, arguments)
         reward, formatting = self._reward(policy.tokenizer), builders.make_formatting(config)
         roles = [role.model for role in strategy.roles] if strategy and strategy.answers_on_host else []
         helpers = {x.name: self._helper(x) for x in (*reward.models, *roles) if x.name != POLICY.name}
@@ -164,6 +194,8 @@ class _Task:
         )
         settings = {key: value for key, value in resume.settings(config).items() if _DECIDE.fullmatch(key)}
         settings.pop("model.name")
+        if config.data.checker != default_config().data.checker:  # The answers of older evaluations keep their names.
+            settings["data.checker"] = config.data.checker
         identity: list[Any] = [
             settings,
             self._best_by,

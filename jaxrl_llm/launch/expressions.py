@@ -31,6 +31,7 @@ from jaxrl_llm import (
 from jaxrl_llm.data import preparations, variations
 from jaxrl_llm.errors import UserError, require, unknown
 from jaxrl_llm.importing import import_object
+from jaxrl_llm.launch.literals import keeping_latex
 
 _OPERATORS: dict[type, Any] = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul}
 _METHODS = ("over", "with_advantage")
@@ -73,7 +74,7 @@ def evaluate(key: str, text: str, names: Mapping[str, Any] = NAMES, kind: str = 
     if is_reference(text):
         return import_object(text)
     try:
-        return _Reader(names, kind).value(ast.parse(text.strip(), mode="eval").body)
+        return _Reader(names, kind).value(ast.parse(keeping_latex(text.strip()), mode="eval").body)
     except UserError as error:
         raise UserError(f"In the config key '{key}': {error}") from None
     except (SyntaxError, TypeError, AttributeError, ValueError, RecursionError) as error:

@@ -112,6 +112,7 @@ def workloads(config: ConfigDict, devices: list[jax.Device], capacity: int | Non
             policy = replace(policy, tower=tower, tokenizer=replace(policy.tokenizer, image_format=sight))
         return replace(policy, backend=replace(policy.backend, memory=capacity or policy.backend.memory))
 
+    del options["template_arguments"]  # A plan renders no prompt.
     options["value_head"] |= any(x.needs_value_head for x in algorithms)
     policy = create(config.model.name, **options)
     policy = policy.on(builders.make_mesh(config, builders.choose_axes(config, policy, devices), devices))

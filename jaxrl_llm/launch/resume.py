@@ -1,6 +1,8 @@
 """What may change when a run is resumed."""
 
+import copy
 import json
+import logging
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,8 +10,11 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
+from jaxrl_llm.checkpoints import RunDirectory
 from jaxrl_llm.errors import require
-from jaxrl_llm.launch.config import convert, default_config, flatten
+from jaxrl_llm.launch.config import assign, convert, default_config, flatten
+from jaxrl_llm.launch.holding_out import DIGEST
+from jaxrl_llm.launch.moving import found_again, is_same_place
 from jaxrl_llm.launch.part_text import matches_format_1, spelled
 
 # These say how long a run goes on, what it writes and how its work is laid out, and not what it learns. The data may
@@ -18,6 +23,9 @@ _STAGE = r"(stages\.\d+\.)?"
 _FREE = re.compile(
     rf"steps|{_STAGE}(checkpoint_every|keep_checkpoints|eval_every|sample_groups|reward_timeout|data\.path|(mesh|placement|speed)\..*)"
 )
+# Named configs have been corrected by setting these keys. A run that is older than one goes on with its default.
+_CORRECTIONS = ("data.checker",)
+_log = logging.getLogger(__name__)
 _PATHS = re.compile(rf"{_STAGE}(model\.name|models\..*|data\.(eval_)?path)")
 
 
@@ -30,12 +38,14 @@ def is_layout(key: str) -> bool:
     return bool(re.fullmatch(rf"{_STAGE}(mesh|placement|speed)\..*", key))
 
 
-def settings(config: ConfigDict) -> dict[str, Any]:
-    """The config as run.json holds it, with folders and files named absolutely."""
+def settings(config: ConfigDict, stored: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """The config as run.json holds it, with folders and files named absolutely. One that is gone stays as `stored`."""
     flat = _all_keys(config)
     for key in filter(is_path, flat):
         if flat[key] and (path := Path(flat[key]).expanduser()).exists():
             flat[key] = str(path.resolve())
+        elif stored and is_same_place(stored.get(key), flat[key]):
+            flat[key] = stored[key]
     return json.loads(json.dumps(flat, default=spelled))
 
 
@@ -60,13 +70,51 @@ def with_defaults(stored: Mapping[str, Any]) -> dict[str, Any]:
     return settings(default_config()) | dict(stored)
 
 
+def as_started(config: ConfigDict, directory: RunDirectory) -> ConfigDict:
+    """The config without the corrections that its named config has had since the run in `directory` was started."""
+    stored = directory.read_manifest().get("config", {})
+    defaults, now = flatten(default_config()), flatten(config)
+    newer = [key for key in _CORRECTIONS if stored and key not in stored and now[key] != defaults[key]]
+    if not (newer and (directory.has_steps() or directory.checkpoints.exists())):
+        return config
+    config = copy.deepcopy(config)
+    for key in newer:
+        assign(config, key, defaults[key])
+        if config.data.path:
+            _log.warning(
+                "The run goes on with %s=%s, as it was started. A new one gets %s.", key, defaults[key], now[key]
+            )
+    return config
+
+
+def moved_with(directory: RunDirectory, stored: Mapping[str, Any]) -> dict[str, Any]:
+    """A run's settings. A file or folder that is gone is looked for beside the run, in case all were moved together."""
+    return {key: found_again(directory, value) if is_path(key) else value for key, value in stored.items()}
+
+
+def check_same_data(stored: Mapping[str, Any], now: Mapping[str, Any], config: ConfigDict, workdir: str) -> None:
+    """For a run of the first release there is no telling a changed file from one that this release reads better."""
+    if stored["fingerprint"] == now["fingerprint"]:
+        return
+    difference = f"the examples from data.path ('{config.data.path}') are not those it was started with"
+    require(
+        DIGEST not in stored,
+        f"Cannot resume the run in {workdir}: {difference}. Go back to those, or choose another --workdir.",
+    )
+    _log.warning(
+        "The run in %s goes on, but %s. If the file is the same, this release has corrected how it is read: see "
+        "`jaxrl-llm check`.",
+        *(workdir, difference),
+    )
+
+
 def check_same_meaning(stored: Mapping[str, Any], config: ConfigDict, workdir: str) -> None:
     before, now = with_defaults(stored), settings(config)
     for key, given in _all_keys(config).items():
-        if not is_path(key) and _is_same_object(before.get(key), given):
+        if (not is_path(key) and _is_same_object(before.get(key), given)) or (
+            is_path(key) and is_same_place(before.get(key), now[key])
+        ):
             before[key] = now[key]
-    if Path(config.model.name).expanduser().resolve() == Path(before["model.name"]):
-        now["model.name"] = before["model.name"]  # The folder is gone, which is fine: the checkpoint has all of it.
     for found in (before, now):  # The recipe's arguments are stored as they were given, which may be as text.
         found |= {key: convert(key, x, None) for key, x in found.items() if re.match(rf"{_STAGE}algorithm\.", key)}
     changes = [

@@ -11,9 +11,11 @@ from ml_collections import ConfigDict
 from jaxrl_llm import chat, envs, judges, rewards
 from jaxrl_llm.chat.naming import Named
 from jaxrl_llm.data import Tokenizer
-from jaxrl_llm.errors import require
+from jaxrl_llm.errors import UserError, require
 from jaxrl_llm.importing import import_object
 from jaxrl_llm.launch import expressions
+from jaxrl_llm.launch.builders import default_helper
+from jaxrl_llm.launch.config import default_config
 from jaxrl_llm.sandbox import Sandbox
 from jaxrl_llm.verifiers import Language
 
@@ -66,12 +68,23 @@ def make_task(config: ConfigDict) -> envs.Task | None:
     return envs.task(config.data.task, config.data.difficulty, **settings)
 
 
+def auto_reward(config: ConfigDict, task: envs.Task | None) -> rewards.Reward | None:
+    """What `auto` stands for: the checker of the task that makes the prompts, or for a file that of `data.checker`."""
+    if task:
+        return task.reward
+    try:
+        return None if config.data.checker == default_config().data.checker else envs.task(config.data.checker).reward
+    except UserError as error:
+        raise UserError(f"data.checker must name a built-in task. {error}") from None
+
+
 def reward_makers(
     config: ConfigDict, task: envs.Task | None
 ) -> tuple[Callable[..., rewards.Reward], Callable[..., rewards.Reward]]:
     """For training, and for evaluation."""
-    auto, timeout_s = task.reward if task else None, config.reward_timeout
-    model = chat.Local(config.model.name, config.model.dtype)
+    auto = auto_reward(config, task)
+    timeout_s = config.reward_timeout
+    model = default_helper(config)
     make = reward_maker(config.reward, "reward", timeout_s, auto, model)
 
     def for_training(tokenizer: Tokenizer | None = None) -> rewards.Reward:

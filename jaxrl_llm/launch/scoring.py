@@ -7,8 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from jaxrl_llm.data.disk_list import View, spool
-from jaxrl_llm.data.examples import Example, answer_and_columns, find_prompt, is_conversation, seen
-from jaxrl_llm.data.reading import folder_of, read_rows
+from jaxrl_llm.data.examples import Example, answer_and_columns, find_prompt, raw_answer, seen
+from jaxrl_llm.data.layouts import lay_out
+from jaxrl_llm.data.messages import is_conversation, prefill_of
+from jaxrl_llm.data.reading import folder_of, parse_columns, read_rows
 from jaxrl_llm.errors import UserError, require
 from jaxrl_llm.launch.reward_config import reward_maker
 from jaxrl_llm.rewards import Completion, text_of
@@ -25,7 +27,9 @@ def score_file(
     """
     reward = reward_maker(text, timeout_s=timeout_s, model=model)()
     reward.of_text([])
-    rows = spool((row, _completion(row, place)) for place, row in read_rows(path, columns))
+    rows = spool(
+        (row, _completion(lay_out(row, parse_columns(columns)).row, place)) for place, row in read_rows(path, columns)
+    )
     require(bool(rows), f'{path} is empty. Each line should be like {{"completion": "...", "answer": "..."}}.')
     reward.check(View(lambda place: rows[place][1].example, range(len(rows))))
     groups = itertools.groupby(rows, lambda pair: pair[1].example.prompt or object())
@@ -44,5 +48,7 @@ def _completion(row: dict[str, Any], place: str) -> Completion:
     if not isinstance(text, str) and not is_conversation(text):
         raise UserError(f"{place}: there is no text under 'completion' (the keys are {list(row)}). Add it.")
     (answer, columns), prompt = answer_and_columns(row), row.get(find_prompt(row) or "", "")
-    example = Example(prompt, answer, columns=columns, place=place)
-    return Completion(example, text_of(text) or "", prompt_end=prompt if isinstance(prompt, str) else "")
+    example = Example(prompt, answer, columns=columns, place=place, raw_answer=raw_answer(row))
+    return Completion(
+        example, text_of(text) or "", prompt_end=prompt if isinstance(prompt, str) else prefill_of(prompt)
+    )

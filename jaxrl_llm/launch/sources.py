@@ -4,13 +4,14 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
 from ml_collections import ConfigDict
 
 from jaxrl_llm.data import Example, read_examples
-from jaxrl_llm.data.disk_list import View
 from jaxrl_llm.envs import Task
 from jaxrl_llm.errors import require
+from jaxrl_llm.evaluate import leaked
+from jaxrl_llm.launch.holding_out import HeldOut, digest_of, from_every_file
+from jaxrl_llm.rewards.hosted import cell
 
 _GENERATED = 4096
 _FEWEST_ROWS_TO_SPLIT = 100
@@ -35,7 +36,7 @@ class Sources:
         evaluation: Sequence[Example] = task.examples(count, held_out=True) if task else []
         if data.eval_path:
             found = read_examples(data.eval_path, data.columns, data.video_frames)
-            evaluation = [found[place] for place in _ends(found, min(count, len(found)), first=True)]
+            evaluation = from_every_file(found, count)
         if training_needs_answers:
             _check_answers(config.reward, rows)
         elif evaluation_does and not evaluation and all(example.answer is None for example in rows):
@@ -54,19 +55,23 @@ class Sources:
         count = min(config.eval_prompts, len(self.rows) // 10)
         return count - count % max(config.data.bundle, 1)
 
-    def split(self, config: ConfigDict, held_out: int) -> tuple[Sequence[Example], Sequence[Example]]:
-        """The training and evaluation examples, when the last `held_out` rows are kept out of training."""
-        training, held = held_out_split(self.rows, held_out)
+    def split(self, config: ConfigDict, held_out: HeldOut) -> tuple[Sequence[Example], Sequence[Example], str]:
+        """The training examples, the evaluation examples, and a digest of the rows that are held out."""
+        training, held = held_out.split(self.rows, config.data.bundle)
         evaluation = self.evaluation or held
         if held:
-            _log.info("The last %d rows of %s are held out for evaluation.", len(held), config.data.path)
+            copies = len(self.rows) - len(training) - len(held)
+            more = f", and {copies} more that have the same prompts are left out" * bool(copies)
+            _log.info("The last %d rows of %s are held out for evaluation%s.", len(held), config.data.path, more)
+        if config.data.eval_path or (held and not (held_out.by_content and config.data.bundle == 1)):
+            leaked(evaluation, training)
         if not (config.eval_every and self.evaluates):
-            return training, []
+            return training, [], digest_of(held)
         if not evaluation:
             _log.warning(
                 "No rows are held out, so accuracy is measured on training prompts. Set data.eval_path to avoid that."
             )
-        return training, evaluation or training[: config.eval_prompts]
+        return training, evaluation or training[: config.eval_prompts], digest_of(held)
 
 
 def training_rows(config: ConfigDict, task: Task | None) -> Sequence[Example]:
@@ -74,22 +79,11 @@ def training_rows(config: ConfigDict, task: Task | None) -> Sequence[Example]:
     return task.examples(_GENERATED, config.seed) if task else read_examples(data.path, data.columns, data.video_frames)
 
 
-def held_out_split(rows: Sequence[Example], count: int) -> tuple[Sequence[Example], Sequence[Example]]:
-    held = _ends(rows, count) if count else []
-    return View(rows.__getitem__, np.delete(np.arange(len(rows)), held)), [rows[place] for place in held]
-
-
-def _ends(rows: Sequence[Example], count: int, first: bool = False) -> list[int]:
-    """The places of the last or first `count` rows. Of a mixture, each part gives some in proportion to its size."""
-    parts = np.fromiter((x.share.part for x in rows if x.share), int) if rows[0].share else np.zeros(len(rows), int)
-    members = [np.flatnonzero(parts == part)[:: 1 if first else -1] for part in np.unique(parts)]
-    return sorted(int(place) for places in members for place in places[: count * len(places) // len(rows)])
-
-
 def _check_answers(reward: str, examples: Sequence[Example]) -> None:
     missing = (example for example in examples if example.answer is None)
     if (first := next(missing, None)) is not None:
         count = 1 + sum(1 for _ in missing)
         found = f"{count} of {len(examples)} rows have no 'answer' (first: {first.place})"
-        require(count < len(examples), f"The reward '{reward}' needs gold answers, but {found}. Add them.")
+        advice = "Add them." if cell(first, "tests") is None else "To run the rows' tests, set reward=code or stdio."
+        require(count < len(examples), f"The reward '{reward}' needs gold answers, but {found}. {advice}")
         _log.warning("%s. The reward '%s' leaves their responses unscored.", found, reward)

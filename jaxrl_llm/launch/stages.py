@@ -10,7 +10,7 @@ from ml_collections import ConfigDict
 from jaxrl_llm.errors import UserError, require
 from jaxrl_llm.launch.config import assign, flatten
 
-_RUN_WIDE = ("seed", "model.", "lora.", "mesh.", "placement.", "speed.kernels", "stages")
+_RUN_WIDE = ("seed", "model.", "lora.", "mesh.", "placement.", "speed.kernels", "data.template_arguments", "stages")
 
 
 class Stage(NamedTuple):

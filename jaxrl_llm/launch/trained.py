@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from jaxrl_llm import data, models, rollout
 from jaxrl_llm.checkpoints import RunDirectory
 from jaxrl_llm.core.state import copy_of
 from jaxrl_llm.errors import require, unknown
-from jaxrl_llm.launch import builders, resume
+from jaxrl_llm.launch import builders, moving, resume
 from jaxrl_llm.parts import POLICY, Model, ScoreHead
 from jaxrl_llm.train import Step
 from jaxrl_llm.train.saving import saved_weights
@@ -28,15 +28,19 @@ def run_of(source: str | Path) -> tuple[RunDirectory, int | None]:
 
 
 def load_any(
-    source: str, dtype: DTypeLike, mesh: Mesh | None = None, image_size: int = 0
+    source: str,
+    dtype: DTypeLike,
+    mesh: Mesh | None = None,
+    image_size: int = 0,
+    template_arguments: Mapping[str, Any] | None = None,
 ) -> tuple[models.Policy, Params]:
     """From a hub id, a model's or an adapter's folder, a run or one of its checkpoints."""
     is_run = run_of(source)[0].read_manifest()
     policy, params = load_run(source, dtype, mesh)[:2] if is_run else models.load(source, dtype, mesh)
-    if image_size and (sight := policy.tokenizer.image_format):
-        tokenizer = dataclasses.replace(policy.tokenizer, image_format=sight.limited(image_size))
-        policy = dataclasses.replace(policy, tokenizer=tokenizer)
-    return policy, params
+    tokenizer = policy.tokenizer.with_template_arguments(template_arguments)
+    if image_size and (sight := tokenizer.image_format):
+        tokenizer = dataclasses.replace(tokenizer, image_format=sight.limited(image_size))
+    return dataclasses.replace(policy, tokenizer=tokenizer), params
 
 
 def load_run(
@@ -93,7 +97,7 @@ def open_run(
     directory = run_of(workdir)[0]
     manifest = directory.read_manifest()
     require(bool(manifest), f"{directory} is not a run: it has no run.json. Give a --workdir of `train`.")
-    settings = resume.with_defaults(manifest["config"])
+    settings = resume.with_defaults(resume.moved_with(directory, manifest["config"]))
     policy = models.load_policy(directory.base_model, dtype, mesh, **builders.model_options(settings))
     if name == POLICY.name:
         return directory, policy, settings
@@ -102,9 +106,11 @@ def open_run(
     model = Model(name, **known[name] | {"scores": known[name]["scores"] and ScoreHead(**known[name]["scores"])})
     if not model.source:
         return directory, copy_of(policy, model), settings
+    kept = (directory.description_of(name, stage) for stage in reversed(range(len(manifest["data"]))))
+    source = next((folder for folder in kept if folder.exists()), moving.found_again(directory, model.source))
     return (
         directory,
-        models.load_policy(model.source, dtype, mesh, value_head=model.value_head, scores=model.scores),
+        models.load_policy(source, dtype, mesh, value_head=model.value_head, scores=model.scores),
         settings,
     )
 

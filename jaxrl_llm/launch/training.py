@@ -1,7 +1,6 @@
 """Starting or resuming the run that a config describes. What can be checked is checked before a weight is read."""
 
 import contextlib
-import copy
 import functools
 import hashlib
 import json
@@ -16,11 +15,12 @@ from jaxrl_llm import models
 from jaxrl_llm.checkpoints import RunDirectory
 from jaxrl_llm.core.initial import initial_state
 from jaxrl_llm.errors import require
-from jaxrl_llm.launch import builders, resume, stages
-from jaxrl_llm.launch.build_stage import Assembled, StagePlan
+from jaxrl_llm.launch import builders, moving, resume
+from jaxrl_llm.launch.build_stage import StagePlan, complete_stages, plan_stages
+from jaxrl_llm.launch.checking import examine
 from jaxrl_llm.launch.config import flatten
 from jaxrl_llm.launch.sizing import Sizing
-from jaxrl_llm.launch.stage_models import StageModels, assign_models, check_places
+from jaxrl_llm.launch.stage_models import check_places
 from jaxrl_llm.launch.trained import describe_models
 from jaxrl_llm.parallel import hosts
 from jaxrl_llm.runtime.placement import put_in_place
@@ -37,11 +37,9 @@ def train(config: ConfigDict, workdir: str | Path, watcher: Watcher | None = Non
     """Trains until `config.steps`, from the latest checkpoint in `workdir` if it has one. Every host calls this."""
     with contextlib.ExitStack() as held:
         with hosts.together("starting"):  # Mistakes in the config leave no trace on disk.
-            plans, config = [StagePlan(stage, profile) for stage in stages.split(config)], copy.deepcopy(config)
-            stage_models = assign_models([plan.stage for plan in plans], [plan.algorithm for plan in plans])
-            config.model.value_head |= any(plan.algorithm.needs_value_head for plan in plans)
-            options = builders.model_options(flatten(config))
             directory = RunDirectory(workdir, logs=hosts.is_leader())
+            config, plans, stage_models = plan_stages(resume.as_started(config, directory), profile)
+            options = builders.model_options(flatten(config))
             if hosts.is_leader():
                 held.enter_context(directory.lock())
             stored, resumes = directory.read_manifest(), directory.has_steps()
@@ -54,15 +52,26 @@ def train(config: ConfigDict, workdir: str | Path, watcher: Watcher | None = Non
             )
             if resumes:
                 resume.check_same_meaning(stored["config"], config, str(directory))
+                if hosts.is_leader():
+                    directory.check_no_loss(stored["config"]["checkpoint_every"])
             name, mesh = directory.base_model if resumes else config.model.name, builders.plain_mesh(config)
             policy = models.load_policy(name, config.model.dtype, mesh, kernels=config.speed.kernels, **options)
             sizing = Sizing(config, policy, stored.get("sizes") if resumes else None)
-            assembled, data = _complete(
-                plans, stage_models, sizing.policy, directory, stored["data"] if resumes else None
-            )
+            kept = moving.kept_sources(directory, stage_models, sizing.policy) if resumes else ()
+            assembled = complete_stages(plans, stage_models, sizing.policy, stored["data"] if resumes else (), kept)
+            data = [x.data for x in assembled]
+            for plan, own, record in zip(plans, data, stored["data"] if resumes else (), strict=False):
+                resume.check_same_data(record, own, plan.stage.config, str(directory))
             steps = [x.workload.step for x in assembled]
             check_places(config.placement, (step.algorithm for step in steps))
-        manifest = {"config": resume.settings(config), "data": data, **describe_models(steps)}
+            if hosts.is_leader() and not resumes:
+                for warning in (x for pair in zip(plans, assembled, strict=True) for x in examine(*pair)[1]):
+                    _log.warning("%s", warning)
+        manifest = {
+            "config": resume.settings(config, stored["config"] if resumes else None),
+            "data": data,
+            **describe_models(steps),
+        }
         settings = {key: value for key, value in manifest["config"].items() if not resume.is_path(key)}
         _check_hosts_agree({"the data": data, "the config": settings})
         with hosts.together("compiling"):
@@ -76,6 +85,7 @@ def train(config: ConfigDict, workdir: str | Path, watcher: Watcher | None = Non
                 if not resumes:
                     shutil.rmtree(directory.base_model, ignore_errors=True)
                     models.copy_description(policy, directory.base_model)
+                moving.keep_sources(directory, steps, replace=not resumes)
                 directory.sync()
 
         for plan, stage in zip(plans, managed, strict=True):
@@ -84,30 +94,6 @@ def train(config: ConfigDict, workdir: str | Path, watcher: Watcher | None = Non
                 return state
             del state  # The next stage starts from the checkpoint, as it would after a break.
         raise AssertionError("The last stage ends the run.")
-
-
-def _complete(
-    plans: list[StagePlan],
-    stage_models: list[StageModels],
-    policy: models.Policy,
-    directory: RunDirectory,
-    stored: list[dict] | None,
-) -> tuple[list[Assembled], list[dict]]:
-    """Each stage, and what the manifest says of its data. No stage trains on rows that another evaluates on."""
-    assembled, data = [], []
-    for index, plan in enumerate(plans):
-        config = plan.stage.config
-        alike = (other for other in plans if other.stage.config.data.path == config.data.path)
-        held_out = max(other.sources.rows_to_hold_out(other.stage.config) for other in alike)
-        held_out = stored[index]["held_out_rows"] if stored else held_out
-        assembled.append(plan.complete(policy, stage_models[index], min(held_out, len(plan.sources.rows) - 1)))
-        data.append({"held_out_rows": held_out, "fingerprint": assembled[-1].dataset.fingerprint()})
-        require(
-            not stored or data[index] == stored[index],
-            f"Cannot resume the run in {directory}: the examples from data.path ('{config.data.path}') are "
-            "not those it was started with. Go back to those, or choose another --workdir.",
-        )
-    return assembled, data
 
 
 def _initial_state(

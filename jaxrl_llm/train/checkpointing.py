@@ -17,6 +17,8 @@ from jaxrl_llm.types import Params
 InitialState = Callable[[Params | None, dict[str, Params]], TrainState]
 """Makes a stage's first state from what the stage before left, if any: the policy's weights, and other models'."""
 
+_MOST_REJECTIONS = 3
+
 
 class Checkpoints:
     """Those of one stage. `state` is the latest whose step is in the logs, and `done` is that step's number."""
@@ -28,6 +30,8 @@ class Checkpoints:
         self._schedule = schedule
         self._store = store
         self._saver = Saver(phases, directory, store)
+        self._rejections = 0
+        self._is_due = False
 
     @property
     def is_stage_over(self) -> bool:
@@ -56,11 +60,12 @@ class Checkpoints:
 
     @contextlib.contextmanager
     def saving_at_exit(self) -> Iterator[None]:
-        """Saves after an error too, unless the state was donated or another host would not join in."""
+        """Saves after an error too, unless the run has diverged, the state was donated or a host would not join in."""
         try:
             yield
         except BaseException as error:
-            if hosts.all_know(error) and not any(x.is_deleted() for x in jax.tree.leaves(self.state)):
+            is_whole = not any(x.is_deleted() for x in jax.tree.leaves(self.state))
+            if hosts.all_know(error) and is_whole and self._rejections < _MOST_REJECTIONS:
                 self._save()
             raise
         self._save()
@@ -68,10 +73,21 @@ class Checkpoints:
     def keep(self, info: StepInfo) -> None:
         self.state = info.state
         self.done = info.number
+        self._rejections = self._rejections + 1 if info.metrics["update/rejected"] > 0 else 0
 
     def save_if_due(self, info: StepInfo) -> None:
+        """While updates are rejected the weights may be ruined. A checkpoint then waits, or the run stops."""
+        if self._rejections >= _MOST_REJECTIONS:
+            latest = self._store.latest
+            kept = f"The last checkpoint, of step {latest}, is kept" if latest else "It has no checkpoint"
+            raise hosts.SharedError(
+                f"The loss or its gradient was not finite in {_MOST_REJECTIONS} steps in a row, so the run stops at "
+                f"step {info.number}. {kept}. Check the reward's scale and the loss, or lower learning_rate."
+            )
         every = self._schedule.checkpoint_every
-        if every and info.number % every == 0:
+        self._is_due |= every > 0 and info.number % every == 0
+        if self._is_due and not self._rejections:
+            self._is_due = False
             self._save()
 
     def prune(self) -> None:
@@ -80,4 +96,4 @@ class Checkpoints:
 
     def _save(self) -> None:
         if self.done > (self._store.latest or 0):
-            self._saver.save(self.done, self.state)
+            self._saver.save(self.done, self.state, prunes=not self._rejections)

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace
+from pathlib import Path
 
 import jax
 
@@ -23,11 +24,14 @@ def other_policies(policy: Policy, algorithm: Algorithm, given: Mapping[str, Pol
             if has_same_devices and models[name].mesh != policy.mesh:
                 models[name] = models[name].on(policy.mesh)
         elif model.source:
-            loaded = load_policy(
-                model.source, policy.dtype, policy.mesh, value_head=model.value_head, scores=model.scores
-            )
-            models[name] = replace(loaded, backend=policy.backend)
+            models[name] = described(policy, model, model.source)
     return models
+
+
+def described(policy: Policy, model: Model, source: str | Path) -> Policy:
+    """The model as the config and tokenizer at `source` describe it, on the policy's devices."""
+    loaded = load_policy(source, policy.dtype, policy.mesh, value_head=model.value_head, scores=model.scores)
+    return replace(loaded, backend=policy.backend)
 
 
 def read_sources(phases: Phases, skip: Collection[str] = ()) -> dict[str, Params]:

@@ -34,7 +34,7 @@ class Saver:
         self._frozen_models = FrozenModels(directory.frozen_models)
         self._frozen_at: dict[str, int] = {}
 
-    def save(self, step: int, state: TrainState) -> None:
+    def save(self, step: int, state: TrainState, prunes: bool = True) -> None:
         with hosts.together("writing the logs"):
             self._directory.upgrade_format()
             self._directory.sync()  # So that no checkpoint gets ahead of them.
@@ -43,7 +43,7 @@ class Saver:
             with CheckpointStore(self._directory.frozen, keep=1) as store:
                 store.clear()  # A run that was killed just here may have had other weights.
                 store.save(0, {"params": frozen})
-        self._store.save(step, self._items(state, without=self._frozen_at), {_FROZEN_AT: dict(self._frozen_at)})
+        self._store.save(step, self._items(state, without=self._frozen_at), {_FROZEN_AT: dict(self._frozen_at)}, prunes)
 
     def restore(self, step: int, like: TrainState) -> TrainState:
         """The state in a checkpoint of this stage, whether that holds a frozen model or refers to it."""

@@ -165,6 +165,6 @@ def test_a_mistake_is_one_message_before_any_weight_is_read(command, tmp_path, m
         *words[:2], *["--config.model.name=model", "--config.eval_every=0"] * (words[0] == "train"), *words[2:]
     )
     assert (result.status, result.out) == (2, "")
-    (error,) = result.err.splitlines()
+    (error,) = [line for line in result.err.splitlines() if ".jsonl: prompt from 'prompt'" not in line]
     assert error.startswith("error: ")
     assert message in error

@@ -40,7 +40,6 @@ assert main([*train, "--workdir=numbers", "--config.reward=last_number"]) == 0
 
 
 @pytest.mark.slow
-@pytest.mark.slow
 def test_grpo_trains_without_the_packages_that_it_does_not_use(tmp_path, monkeypatch):
     tiny.write_model(tmp_path / "model", num_hidden_layers=1)
     (tmp_path / "rows.jsonl").write_text(json.dumps({"question": "1 + 1?", "answer": "2"}))

@@ -40,7 +40,6 @@ def test_averages_task_vectors_and_lines(tmp_path, layers, arguments, expected):
 
 
 @pytest.mark.slow
-@pytest.mark.slow
 def test_the_command_merges_a_folder_and_a_lora_run_piece_by_piece(command, model, model_folder, tmp_path, monkeypatch):
     settings = {"model.name": model_folder, "lora.rank": 2, "steps": 1, "learning_rate": 0.1, "eval_every": 0}
     train(load_config("sft", settings), tmp_path / "run")

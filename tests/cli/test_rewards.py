@@ -70,7 +70,6 @@ def train(command, model_folder, **settings):
 
 
 @pytest.mark.slow
-@pytest.mark.slow
 def test_a_reward_that_keeps_failing_stops_the_run_with_a_checkpoint(command, model_folder):
     result, directory = train(command, model_folder, reward="graders:failing", eval_every=0), RunDirectory("runs/grpo")
     assert result.status == 2
@@ -82,12 +81,11 @@ def test_a_reward_that_keeps_failing_stops_the_run_with_a_checkpoint(command, mo
 
 
 @pytest.mark.slow
-@pytest.mark.slow
 def test_a_weighted_mixture_of_verl_parquet_and_csv_trains_with_routed_rewards(command, model_folder, tmp_path):
-    chat = [{"role": "user", "content": "3+4"}]
-    rows = [{"prompt": chat, "data_source": "my_sums", "reward_model": {"ground_truth": "7"}}] * 80
+    chats = [[{"role": "user", "content": f"{7 + n}-{n}"}] for n in range(80)]
+    rows = [{"prompt": chat, "data_source": "my_sums", "reward_model": {"ground_truth": "7"}} for chat in chats]
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), "sums.parquet")
-    (tmp_path / "words.csv").write_text("Question;Answer\n" + "What;hat\n" * 40)
+    (tmp_path / "words.csv").write_text("Question;Answer\n" + "".join(f"What {n};hat\n" for n in range(40)))
     reward = "routed({my_sums: math, words: qa(metric='f1')}) + 0.1 * length"
     result = train(
         command, model_folder, reward=reward, steps=2, sample_groups=2, **{"data.path": "*.parquet@1,words.csv@1"}
@@ -102,7 +100,6 @@ def test_a_weighted_mixture_of_verl_parquet_and_csv_trains_with_routed_rewards(c
     assert "The last 12 rows" in result.err
 
 
-@pytest.mark.repeated
 @pytest.mark.repeated
 def test_a_tfds_data_set_prepared_from_local_files_trains(command, model_folder, shared_data, tmp_path, monkeypatch):
     import tensorflow_datasets as tfds

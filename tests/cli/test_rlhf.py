@@ -61,7 +61,6 @@ def rewound(directory, step, target):
 
 
 @pytest.mark.slow
-@pytest.mark.slow
 def test_the_reward_model_learns_while_the_policy_rests_and_then_rewards_it(unbroken, tmp_path):
     directory, state = unbroken
     evaluations = directory.evaluations.read()
@@ -97,7 +96,6 @@ def test_rlhf_resumes_bit_for_bit(config, unbroken, tmp_path, step):
     assert untimed(directory) == untimed(unbroken[0])
 
 
-@pytest.mark.slow
 @pytest.mark.slow
 def test_frozen_models_are_written_once_and_keep_the_float32_weights_that_were_trained(folder, tmp_path):
     """In bfloat16, the reward model rests while DPO trains the policy, and learns again afterwards."""

@@ -30,7 +30,6 @@ def printed_sizes(result):
 
 
 @pytest.mark.slow
-@pytest.mark.slow
 def test_the_sizes_are_printed_stored_and_kept_on_a_larger_device(train, tmp_path, monkeypatch):
     compilations, gather = [], Jitted.__call__
 

@@ -57,7 +57,6 @@ def test_what_a_stage_inherits(config):
 
 
 @pytest.mark.slow
-@pytest.mark.slow
 def test_each_stage_takes_over_the_weights_and_makes_them_its_reference(unbroken):
     metrics = unbroken[0].metrics.read()
     assert [(x["step"], x["stage"]) for x in metrics] == [(1, 0), (2, 0), (3, 1), (4, 1), (5, 2), (6, 2)]

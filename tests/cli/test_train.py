@@ -150,7 +150,6 @@ def test_law_3_a_run_killed_between_saves_and_during_one_resumes_bit_for_bit(arg
 
 
 @pytest.mark.slow
-@pytest.mark.slow
 def test_law_3_a_failing_reward_or_a_signal_loses_no_step(arguments, unbroken, tmp_path):
     output = finish(start(arguments(tmp_path), MISBEHAVE="raise@4"), 2)
     assert "digits' raised KeyError: 'grader' (" in output
@@ -162,7 +161,6 @@ def test_law_3_a_failing_reward_or_a_signal_loses_no_step(arguments, unbroken, t
     assert_same_run(RunDirectory(tmp_path), unbroken)
 
 
-@pytest.mark.slow
 @pytest.mark.slow
 def test_a_run_goes_on_with_more_steps_on_fewer_devices(arguments, copy):
     before = copy.metrics.read()
@@ -209,7 +207,6 @@ def test_a_damaged_checkpoint_is_named_and_left_alone(command, arguments, copy):
     assert len(copy.metrics.read()) == STEPS
 
 
-@pytest.mark.slow
 @pytest.mark.slow
 def test_file_order_held_out_rows_an_own_recipe_and_the_warnings(command, model_folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

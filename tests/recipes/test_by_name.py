@@ -137,7 +137,7 @@ def test_every_reward_scores_its_own_task(stage, monkeypatch, request):
     if stage.config.data.task == "programs":
         request.getfixturevalue("bubblewrap")
     monkeypatch.setattr(sources, "_GENERATED", 16)
-    monkeypatch.setattr(chat, "Local", lambda *arguments: Judge())
+    monkeypatch.setattr(chat, "Local", lambda *arguments, **keywords: Judge())
     plan, tokenizer = StagePlan(stage, profile=False), scripted.policy().tokenizer
     rows = plan.sources.rows[:8]
     rows = (plan.algorithm.examples(rows, [])[0] if plan.algorithm.examples else rows)[:4]

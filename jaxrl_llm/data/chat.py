@@ -1,10 +1,13 @@
 """Hugging Face chat templates, rendered in Jinja's sandbox."""
 
+import contextlib
 import copy
 import datetime
+import functools
 import json
-from collections.abc import Mapping
-from typing import Any, NoReturn
+import logging
+from collections.abc import Callable, Mapping
+from typing import Any, NoReturn, TypeAlias
 
 import jinja2
 import jinja2.ext
@@ -20,6 +23,8 @@ from jaxrl_llm.verifiers.reader.reasoning import CLOSE, OPEN, opens_reasoning
 
 # Templates that print today's date would make a resumed run see other prompts than the unbroken one.
 _FIXED_DATE = datetime.datetime(2024, 7, 26)
+_Form: TypeAlias = Callable[[dict[str, Any]], dict[str, Any]]
+_log = logging.getLogger(__name__)
 
 
 class ChatTemplate:
@@ -55,15 +60,32 @@ class ChatTemplate:
 
     def render(self, messages: Messages, reply: bool = True) -> str:
         """The conversation, followed with `reply` by the header of the assistant's turn."""
-        tools = next((message[TOOLS] for message in messages if TOOLS in message), self.arguments.get("tools"))
-        variables = {"documents": None, **self.arguments, "tools": tools}
-        messages = [_normalised(message) | (_in_parts(message) if self._takes_parts else {}) for message in messages]
+        has_calls = any(message.get("tool_calls") for message in messages)
         try:
-            return self._template.render(variables, messages=messages, add_generation_prompt=reply)
+            return self._render(messages, reply, self._form_of_calls if has_calls else _normalised)
         except (jinja2.TemplateError, TypeError) as error:
             raise UserError(
                 f"The model's chat template refused the messages ({error}). Change them to suit it."
             ) from None
+
+    def _render(self, messages: Messages, reply: bool, form: _Form) -> str:
+        tools = next((message[TOOLS] for message in messages if TOOLS in message), self.arguments.get("tools"))
+        variables = {"documents": None, **self.arguments, "tools": tools}
+        messages = [form(message) | (_in_parts(message) if self._takes_parts else {}) for message in messages]
+        return self._template.render(variables, messages=messages, add_generation_prompt=reply)
+
+    @functools.cached_property
+    def _form_of_calls(self) -> _Form:
+        """The form in which this template shows a tool call. In another form it may drop the call without an error."""
+        function = {"name": "some_tool", "arguments": {"key": "some_value"}}
+        call = {"id": "123456789", "type": "function", "function": function}
+        chat: Messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "tool_calls": [call]}]
+        for form in (_normalised, _as_openai_sends):
+            with contextlib.suppress(jinja2.TemplateError, TypeError):
+                if "some_value" in self._render(chat, False, form):
+                    return form
+        _log.warning("The model's chat template does not show 'tool_calls'. Write the calls into 'content' instead.")
+        return _normalised
 
 
 def after_header(header: str, reply: str) -> str:
@@ -99,6 +121,16 @@ def _normalised(message: dict[str, Any]) -> dict[str, Any]:
     calls = {"tool_calls": list(map(parsed, message["tool_calls"]))} if message.get("tool_calls") else {}
     plain = {key: value for key, value in message.items() if key != TOOLS and (key != "tool_calls" or value)}
     return plain | {"content": message.get("content") or ""} | calls
+
+
+def _as_openai_sends(message: dict[str, Any]) -> dict[str, Any]:
+    """R1-Distill's template shows calls only if the content is None, and takes their arguments as JSON text."""
+    plain = _normalised(message)
+    if "tool_calls" not in plain:
+        return plain
+    functions = (call.get("function", call) for call in plain["tool_calls"] if isinstance(call, dict))
+    calls = [{"type": "function", "function": x | {"arguments": _to_json(x.get("arguments", {}))}} for x in functions]
+    return plain | {"content": plain["content"] or None, "tool_calls": calls}
 
 
 class _GenerationTag(jinja2.ext.Extension):

@@ -138,6 +138,7 @@ def test_sentencepiece_ids(tmp_path, legacy):
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings | dict(chat_template=template, legacy=legacy)))
     ours, theirs = jrl.data.Tokenizer.load(tmp_path), transformers.AutoTokenizer.from_pretrained(tmp_path)
     chat = [{"role": "user", "content": "What is 12 + 5?\né"}, {"role": "assistant", "content": "It is 17."}]
+    chat.append({"role": "user", "content": "And 3 more?"})
     assert ours.encode(chat) == theirs.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
 
     theirs.save_pretrained(tmp_path / "converted")

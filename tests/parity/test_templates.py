@@ -80,6 +80,11 @@ def test_a_demonstrated_call_is_trained_on(folders, name):
     assert '"town": "Bergen"' in shown(jrl.data.Tokenizer.load(folders[name]), row, responses=True)[2]
 
 
+def test_a_template_that_drops_calls_is_named(folders, caplog):
+    jrl.data.Tokenizer.load(folders["gemma3"]).render([user("Rain?"), CALLING, user("Well?")])
+    assert "does not show 'tool_calls'" in caplog.text
+
+
 @pytest.mark.parametrize("name", THINKING)
 def test_a_guess_within_the_reasoning_earns_nothing(folders, name):
     tokenizer = jrl.data.Tokenizer.load(folders[name])

@@ -182,7 +182,8 @@ def _cache_compilations(shared_folder: str = "") -> None:
     """
     import jax
 
+    from jaxrl_llm.data.caching import cache_folder
+
     if jax.config.values["jax_compilation_cache_dir"] is None:
-        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         shared = shared_folder and f"{os.path.expanduser(shared_folder).rstrip('/')}/compilation_cache"
-        jax.config.update("jax_compilation_cache_dir", shared or str(home / "jaxrl_llm" / "xla"))
+        jax.config.update("jax_compilation_cache_dir", shared or str(cache_folder() / "xla"))

@@ -34,6 +34,7 @@ class ChatTemplate:
         self.arguments: Mapping[str, Any] = {}
         """The user's own variables, such as `enable_thinking`."""
         self._takes_parts = takes_parts
+        self._special_tokens = dict(special_tokens)
         environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
         )
@@ -43,6 +44,9 @@ class ChatTemplate:
             self._template = environment.from_string(source)
         except jinja2.TemplateError as error:
             raise UserError(f"The model's chat template is not valid Jinja ({error}). Repair it.") from None
+
+    def __repr__(self) -> str:
+        return f"ChatTemplate{self.source, self._special_tokens, self._takes_parts}.given({self.arguments})"
 
     def given(self, arguments: Mapping[str, Any]) -> "ChatTemplate":
         """The same template with these variables set."""

@@ -13,9 +13,10 @@ _IN_MEMORY = 1024
 
 
 class View(Sequence[T], Generic[T]):
-    """`get(place)` for each of `places`, fetched when it is asked for."""
+    """`get(place)` for each of `places`, fetched when it is asked for. A `key` identifies its content in the cache."""
 
-    def __init__(self, get: Callable[[int], T], places: Any) -> None:
+    def __init__(self, get: Callable[[int], T], places: Any, key: str | None = None) -> None:
+        self.key = key
         self._get, self._places = get, places
 
     def __len__(self) -> int:

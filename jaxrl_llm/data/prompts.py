@@ -6,14 +6,15 @@ import copy
 import functools
 import hashlib
 import json
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxrl_llm.data.disk_list import View, spool
+from jaxrl_llm.data.caching import cached, derived_key, digest
+from jaxrl_llm.data.disk_list import View
 from jaxrl_llm.data.examples import Example, Share, each_example
 from jaxrl_llm.data.formatting import Encoded, Formatting, encode_example, within_limits
 from jaxrl_llm.data.image_formats import Placed
@@ -34,10 +35,21 @@ class _Survey:
         self.sizes, self.contexts = collections.Counter[str](), collections.Counter[str]()
         self.scores: set[str] = set()
         self.lengths = array.array("i")
-        self.parts: dict[Share | None, array.array] = collections.defaultdict(lambda: array.array("q"))
-        self.digest, self._count = hashlib.sha256(), 0
+        self.parts: dict[Share | None, array.array] = {}
+        self.fingerprint = ""
 
-    def add(self, row: Encoded) -> Encoded:
+    @classmethod
+    def after(cls, rows: Iterable[Encoded]) -> Iterator[Any]:
+        """The rows, and last their survey."""
+        survey, whole = cls(), hashlib.sha256()
+        for row in rows:
+            whole.update(survey.add(row))
+            yield row
+        survey.fingerprint = whole.hexdigest()
+        yield survey
+
+    def add(self, row: Encoded) -> bytes:
+        """Takes a row in, and returns all that training reads of it."""
         example, longest = row.example, max((len(tokens) for tokens, _ in row.responses), default=0)
         for name, size in dict(
             prompt=len(row.prompt),
@@ -53,11 +65,9 @@ class _Survey:
             self.contexts[name] = max(self.contexts[name], len(tokens))
         judged = [(x.reward, x.scores, x.is_demonstration) for x in example.responses or () if row.responses]
         self.scores.update(name for _, scores, _ in judged for name in scores)
-        self.parts[example.share].append(self._count)
-        self._count += 1
+        self.parts.setdefault(example.share, array.array("q")).append(len(self.lengths))
         self.lengths.append(len(row.prompt))
-        self.digest.update(_JSON.encode([*row[1:], example.answer, example.columns, judged, example.share]).encode())
-        return row
+        return _JSON.encode([*row[1:], example.answer, example.columns, judged, example.share]).encode()
 
 
 class Dataset:
@@ -74,11 +84,15 @@ class Dataset:
         formatting: Formatting | None = None,
         responses: bool = False,
     ) -> None:
-        formatting, self._survey = formatting or Formatting(), _Survey()
+        formatting = formatting or Formatting()
         self.tokenizer = tokenizer
         self._encode = functools.partial(encode_example, tokenizer, formatting=formatting, responses=responses)
         encoded = within_limits(tokenizer, each_example(examples), formatting, responses)
-        rows = self._rows = spool(map(self._survey.add, encoded))
+        key = derived_key(examples)
+        stored = cached(key and digest(key, tokenizer.identity, formatting, responses), _Survey.after(encoded))
+        rows: View[Encoded] = stored[:-1]
+        self._rows = rows
+        self._survey: _Survey = stored[-1]
         require(bool(rows), "There are no examples. Give at least one.")
         self.examples: Sequence[Example] = View(lambda place: rows[place].example, range(len(rows)))
         sizes = self._survey.sizes
@@ -169,7 +183,7 @@ class Dataset:
 
     def fingerprint(self) -> str:
         """A digest of all that training reads, to tell whether a resumed run has the same data."""
-        return self._survey.digest.hexdigest()
+        return self._survey.fingerprint
 
     def _images(self, rows: list[Placed], shape: tuple[int, ...], kind: str) -> Images | None:
         if not (most := self._survey.sizes[kind]):

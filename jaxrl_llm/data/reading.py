@@ -3,13 +3,14 @@
 import glob
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from jaxrl_llm.data import json_files, tables, text_files, tfds_and_hub
 from jaxrl_llm.data.attachments import VIDEO_FRAMES
+from jaxrl_llm.data.caching import cached, digest, file_digest
 from jaxrl_llm.data.disk_list import spool
 from jaxrl_llm.data.examples import Example, Share, each_example, from_row
 from jaxrl_llm.data.explaining import ROWS_LOOKED_AT, Explainer
@@ -18,6 +19,9 @@ from jaxrl_llm.data.text_files import Rows
 from jaxrl_llm.errors import UserError, require
 from jaxrl_llm.verifiers.answers import as_text
 
+LEAST_BYTES_TO_CACHE = 2**22
+
+_BYTES_OF_A_ROW = 512
 _CATALOGUES = {"tfds": tfds_and_hub.from_tfds, "hf": tfds_and_hub.from_hugging_face}
 _HEADERS = (
     *PROMPT_COLUMNS,
@@ -40,7 +44,7 @@ def read_examples(
     """Reads a data set as `Example`s. A bad row is reported with its line.
 
     With a weight on each, as in "a.jsonl@3,b.csv@1", they are a mixture. With several, a row's `data_source` is by
-    default the name of its source.
+    default the name of its source. Large sources are read only once: later calls find them in a cache on disk.
 
     Args:
         sources: files, globs, `tfds:NAME` or `hf:NAME`, in a list or separated by commas.
@@ -73,7 +77,27 @@ def read_examples(
         _shared(examples(source, names[number]), source, None if weight is None else Share(number, weight))
         for number, (source, weight) in enumerate(weighted)
     )
-    return spool(example for part in parts for example in part)
+    return cached(_key(weighted, mapping, video_frames), (example for part in parts for example in part))
+
+
+def _key(weighted: list[tuple[str, float | None]], *settings: Any) -> str | None:
+    """What identifies the examples of some sources. None if they are so few that reading them is quick, or a pipe."""
+    contents, size = list[Any](), 0
+    for source, _ in weighted:
+        if catalogue := _catalogue(source):
+            opened = catalogue(source)
+            contents.append(opened.identity)
+            size += opened.size * _BYTES_OF_A_ROW
+        else:
+            paths = _files(source)
+            contents += [(str(path), file_digest(path)) if path.is_file() else None for path in paths]
+            size += sum(path.stat().st_size for path in paths)
+    return digest(weighted, contents, *settings) if size >= LEAST_BYTES_TO_CACHE and all(contents) else None
+
+
+def _catalogue(source: str) -> Callable[[str], tfds_and_hub.Opened] | None:
+    scheme, colon, _ = source.partition(":")
+    return _CATALOGUES.get(scheme) if colon else None
 
 
 def mixture(*weighted: tuple[Iterable[Example | Mapping[str, Any]], float]) -> Sequence[Example]:
@@ -85,8 +109,8 @@ def mixture(*weighted: tuple[Iterable[Example | Mapping[str, Any]], float]) -> S
 def read_rows(source: str | Path, columns: Mapping[str, str] | str = "") -> Rows:
     """The rows of a file, a glob or a catalogue's data set. A file's kind is told from its content."""
     mapping = parse_columns(columns)
-    if (scheme := str(source).partition(":")[0]) in _CATALOGUES and ":" in str(source):
-        rows = _CATALOGUES[scheme](str(source))
+    if catalogue := _catalogue(str(source)):
+        rows = catalogue(str(source)).rows
     else:
         headers = {*_HEADERS, *(name.lower() for theirs in mapping.values() for name in (theirs, *theirs.split("+")))}
         rows = (row for path in _files(str(source)) for row in _file_rows(path, headers))

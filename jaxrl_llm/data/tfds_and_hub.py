@@ -4,7 +4,7 @@ import contextlib
 import importlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,7 +13,16 @@ from jaxrl_llm.data.text_files import Rows
 from jaxrl_llm.errors import UserError
 
 
-def from_tfds(source: str) -> Rows:
+class Opened(NamedTuple):
+    """A data set of which no row has been read yet."""
+
+    rows: Rows
+    size: int
+    identity: Any
+    """It changes if the rows do."""
+
+
+def from_tfds(source: str) -> Opened:
     """`tfds:NAME[:SPLIT]`, from `TFDS_DATA_DIR`. One that is not prepared there is downloaded."""
     import tensorflow_datasets as tfds
 
@@ -22,10 +31,11 @@ def from_tfds(source: str) -> Rows:
         importlib.import_module(f"tensorflow_datasets.text.{name.partition('/')[0]}")
     with _explained(source):
         rows = tfds.data_source(name, split=split, builder_kwargs={"file_format": "array_record"})
-        yield from _placed(source, (_plain(rows[index]) for index in range(len(rows))))
+        identity = _stamps(Path(rows.dataset_info.data_dir).glob("*"))
+    return Opened(_placed(source, (_plain(rows[index]) for index in range(len(rows)))), len(rows), identity)
 
 
-def from_hugging_face(source: str) -> Rows:
+def from_hugging_face(source: str) -> Opened:
     """`hf:NAME[:SPLIT[:CONFIG]]`, where NAME is a hub id or a folder, which may be from `save_to_disk`."""
     try:
         import datasets
@@ -41,9 +51,14 @@ def from_hugging_face(source: str) -> Rows:
             dataset = datasets.load_dataset(name, config or None, split=split)
         tables = dataset.with_format("arrow").iter(256)
         decode = dataset.features.decode_example
-        yield from _placed(
-            source, (arrow.without_padding(decode(row)) for table in tables for row in arrow.rows_of(table))
-        )
+        identity = _stamps(Path(file["filename"]) for file in dataset.cache_files)
+    rows = (arrow.without_padding(decode(row)) for table in tables for row in arrow.rows_of(table))
+    return Opened(_placed(source, rows), len(dataset), identity)
+
+
+def _stamps(paths: Iterable[Path]) -> list[tuple[str, int, int]]:
+    """Both libraries write a data set's files once, so their names, sizes and times identify it."""
+    return [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in sorted(paths)]
 
 
 def _fields(source: str, *defaults: str) -> list[str]:
@@ -72,7 +87,8 @@ def _explained(source: str) -> Iterator[None]:
 
 
 def _placed(source: str, rows: Iterable[Any]) -> Rows:
-    return ((f"{source}, row {number}", row) for number, row in enumerate(rows, 1))
+    with _explained(source):
+        yield from ((f"{source}, row {number}", row) for number, row in enumerate(rows, 1))
 
 
 def _plain(value: Any) -> Any:

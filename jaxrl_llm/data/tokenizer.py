@@ -109,6 +109,11 @@ class Tokenizer:
         header = self.render(messages[:-1])
         return header + (after_header(header, start) if (start := prefill_of(messages)) else "")
 
+    @property
+    def identity(self) -> tuple[Any, ...]:
+        """All that decides the tokens of a text."""
+        return self.vocabulary.digest, self.chat_template, self.bos_id, self.stop_ids, self.limit, self.eos_id
+
     def with_template_arguments(self, arguments: Mapping[str, Any] | None) -> "Tokenizer":
         """The tokenizer whose chat template also gets these variables, such as `{"enable_thinking": False}`."""
         if not arguments or self.chat_template is None:

@@ -8,11 +8,15 @@ from typing import Any, Protocol
 
 import tokenizers
 
+from jaxrl_llm.data.caching import digest, file_digest
+
 _BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
 
 
 class Vocabulary(Protocol):
     size: int
+    digest: str
+    """Of all that it was made from."""
 
     @property
     def added(self) -> Mapping[str, int]:
@@ -31,6 +35,7 @@ class Vocabulary(Protocol):
 
 class JsonVocabulary:
     def __init__(self, path: Path, special: Sequence[str]) -> None:
+        self.digest = digest(file_digest(path), special)
         self._tokenizer = tokenizers.Tokenizer.from_file(str(path))
         marked = {x.content for x in self._tokenizer.get_added_tokens_decoder().values() if x.special}
         if tags := _paired_tags(marked, special):
@@ -96,6 +101,7 @@ class SentencePieceVocabulary:
         import sentencepiece
         from sentencepiece import sentencepiece_model_pb2
 
+        self.digest = digest(file_digest(path), settings, added)
         self._first = sentencepiece.SentencePieceProcessor(model_file=str(path))
         # Only the start of a text gets a leading space, unless the model was trained the "legacy" way.
         description = sentencepiece_model_pb2.ModelProto.FromString(path.read_bytes())  # type: ignore[attr-defined]

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from jaxrl_llm.data import Example, Image
 from jaxrl_llm.data.attachments import MARK, images_of
+from jaxrl_llm.data.caching import cached_value, derived_key
 
 _log = logging.getLogger(__name__)
 
@@ -16,10 +17,16 @@ def leaked(evaluation: Sequence[Example], training: Iterable[Example]) -> list[t
 
     Twins have the same images and user's messages, but for case and white space. A rewording is not found.
     """
-    wanted, twins = {content_of(example) for example in evaluation if example.prompt}, dict[object, str]()
-    for example in training:
-        if (key := content_of(example)) in wanted:
-            twins.setdefault(key, example.place)
+    wanted = dict.fromkeys(content_of(example) for example in evaluation if example.prompt)
+
+    def first_places() -> dict[object, str]:
+        places: dict[object, str] = {}
+        for example in training:
+            if (content := content_of(example)) in wanted:
+                places.setdefault(content, example.place)
+        return places
+
+    twins = cached_value(derived_key(training, "twins", wanted), first_places)
     found = [(example.place, twins[content_of(example)]) for example in evaluation if content_of(example) in twins]
     if found:
         _log.warning(

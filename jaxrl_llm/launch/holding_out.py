@@ -13,6 +13,7 @@ import numpy as np
 
 from jaxrl_llm.data import Example
 from jaxrl_llm.data.attachments import named
+from jaxrl_llm.data.caching import cached_value, derived_key
 from jaxrl_llm.data.disk_list import View
 from jaxrl_llm.evaluate.leaks import content_of
 from jaxrl_llm.rewards.hosted import cell
@@ -35,6 +36,10 @@ class HeldOut(NamedTuple):
         """The rows to train on, and those held out. Rows that come in bundles are taken by their place."""
         if not self.size:
             return rows, []
+        kept, held = cached_value(derived_key(rows, "places", self, bundle), lambda: self._places(rows, bundle))
+        return View(rows.__getitem__, kept, derived_key(rows, "kept", self, bundle)), [rows[x] for x in held]
+
+    def _places(self, rows: Sequence[Example], bundle: int) -> tuple[np.ndarray, np.ndarray]:
         contents = np.arange(len(rows))
         if self.by_content and bundle == 1:
             hashes = np.fromiter((hash(content_of(row)) for row in rows), np.int64)
@@ -42,7 +47,7 @@ class HeldOut(NamedTuple):
         last_copies = np.sort(len(rows) - 1 - np.unique(contents[::-1], return_index=True)[1])
         count = self.size if len(last_copies) == len(rows) else min(self.size, max(len(last_copies) // 10, 1))
         held = last_copies[_last(View(rows.__getitem__, last_copies), min(count, len(rows) - 1))]
-        return View(rows.__getitem__, np.flatnonzero(~np.isin(contents, contents[held]))), [rows[x] for x in held]
+        return np.flatnonzero(~np.isin(contents, contents[held])), held
 
 
 def digest_of(held: Sequence[Example]) -> str:

@@ -4,9 +4,11 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 from ml_collections import ConfigDict
 
 from jaxrl_llm.data import Example, read_examples
+from jaxrl_llm.data.caching import cached_value, derived_key
 from jaxrl_llm.envs import Task
 from jaxrl_llm.errors import require
 from jaxrl_llm.evaluate import leaked
@@ -39,7 +41,7 @@ class Sources:
             evaluation = from_every_file(found, count)
         if training_needs_answers:
             _check_answers(config.reward, rows)
-        elif evaluation_does and not evaluation and all(example.answer is None for example in rows):
+        elif evaluation_does and not evaluation and _unanswered(rows)[0] == len(rows):
             if config.eval_every:
                 _log.info(
                     "%s has no gold answers, so accuracy is not measured. Set data.eval_path for that.", data.path
@@ -79,10 +81,19 @@ def training_rows(config: ConfigDict, task: Task | None) -> Sequence[Example]:
     return task.examples(_GENERATED, config.seed) if task else read_examples(data.path, data.columns, data.video_frames)
 
 
+def _unanswered(examples: Sequence[Example]) -> tuple[int, Example | None]:
+    """How many have no gold answer, and the first of them."""
+
+    def places() -> np.ndarray:
+        return np.flatnonzero(np.fromiter((example.answer is None for example in examples), bool))
+
+    found = cached_value(derived_key(examples, "unanswered"), places)
+    return len(found), examples[found[0]] if len(found) else None
+
+
 def _check_answers(reward: str, examples: Sequence[Example]) -> None:
-    missing = (example for example in examples if example.answer is None)
-    if (first := next(missing, None)) is not None:
-        count = 1 + sum(1 for _ in missing)
+    count, first = _unanswered(examples)
+    if first is not None:
         found = f"{count} of {len(examples)} rows have no 'answer' (first: {first.place})"
         advice = "Add them." if cell(first, "tests") is None else "To run the rows' tests, set reward=code or stdio."
         require(count < len(examples), f"The reward '{reward}' needs gold answers, but {found}. {advice}")

@@ -58,6 +58,7 @@ class _Digits:
 
     size: int
     added: dict[str, int] = field(default_factory=dict)
+    digest: str = "digits"
 
     def token_id(self, token: str) -> int | None:
         return int(token) if token.isdigit() and int(token) < self.size else None

@@ -16,7 +16,7 @@ from jax.sharding import Mesh
 from jaxtyping import Bool, Float
 
 from jaxrl_llm.core.microbatches import MicrobatchLoop
-from jaxrl_llm.core.packing import Microbatching, Rows
+from jaxrl_llm.core.packing import Microbatching, Room, Rows
 from jaxrl_llm.errors import require
 from jaxrl_llm.losses.base import Loss, LossFunction, Outputs, has_tokens
 from jaxrl_llm.models import Policy, heads
@@ -55,6 +55,8 @@ class Learner:
     """By name, the other models that are not copies of the policy."""
     actors: Mapping[str, Model] = field(default_factory=dict, hash=False)
     """By role: the model that takes the policy's place, in every readout, for that role's episodes."""
+    room: Room | None = field(default=None, kw_only=True)
+    """What the training loop knows of one batch's lengths, by which that batch gets shorter rows."""
 
     def on(self, mesh: Mesh) -> "Learner":
         """The same learner with all its models on another mesh."""
@@ -126,6 +128,8 @@ class Learner:
         reads_policy = any(POLICY in models_of(readout) for readout in readouts.values())
         for role, model in self.actors.items() if reads_policy and batch.roles else ():
             shares[model] = batch.roles[role] | shares.get(model, False)
+        room = self.room.places if self.room and self.room.holds(batch) else None
+        settings = self.temperature, self.microbatching, {*self.models}, room
         runs = []
         for actor, share in {
             POLICY: ~functools.reduce(jnp.logical_or, shares.values(), jnp.array(False)),
@@ -136,11 +140,7 @@ class Learner:
             for name in names:
                 require(name in named, f"A readout needs the model '{name}'. Give its weights in `others`.")
             policies = {name: self.policy_of(name, named[name]) for name in names}
-            runs.append(
-                MicrobatchLoop(
-                    policies, own, batch, selected & share, self.temperature, self.microbatching, {*self.models}
-                )
-            )
+            runs.append(MicrobatchLoop(policies, own, batch, selected & share, *settings))
         return runs
 
 

@@ -47,23 +47,25 @@ class MicrobatchLoop:
     """The models that are not copies of the policy. They encode images themselves, and do not use the policy's
     features.
     """
+    room: int | None = None
+    """As `Microbatching.chosen` takes it."""
 
     @property
     def _layout(self) -> Layout:
         return next(iter(self.policies.values())).layout
 
     @functools.cached_property
-    def _room(self) -> int:
+    def _added(self) -> int:
         return max(map(scoring.places_added, self.policies.values()))
 
     @functools.cached_property
     def _wide(self) -> Batch:
-        batch, padding = self.batch, ((0, 0), (0, 0), (0, self._room))
+        batch, padding = self.batch, ((0, 0), (0, 0), (0, self._added))
         return Batch(batch.prompts, jnp.pad(batch.tokens, padding), batch.length, jnp.pad(batch.mask, padding))
 
     @functools.cached_property
     def _closed(self) -> dict[str, scoring.Closed]:
-        return {name: scoring.closed(x, self.batch, self._room) for name, x in self.policies.items() if x.scores}
+        return {name: scoring.closed(x, self.batch, self._added) for name, x in self.policies.items() if x.scores}
 
     @functools.cached_property
     def _chosen(self) -> tuple[int, str]:
@@ -71,7 +73,8 @@ class MicrobatchLoop:
         groups, group_size, response = self._wide.tokens.shape
         prompt = max(self.batch.prompts.shown_to(name).tokens.shape[1] for name in self.policies)
         largest = max(self.policies.values(), key=lambda policy: policy.trunk_products)
-        return self.microbatching.chosen(largest, groups, group_size, prompt, response)
+        room = self.room and self.room + self._added
+        return self.microbatching.chosen(largest, groups, group_size, prompt, response, room=room)
 
     @property
     def _size(self) -> tuple[int, int]:
@@ -97,7 +100,7 @@ class MicrobatchLoop:
         def rows(name: str, index: Array) -> Rows:
             tokens = self._closed[name].tokens if name in self._closed else wide.tokens
             found = packing.rows(replace(wide, prompts=wide.prompts.shown_to(name), tokens=tokens), index, *self._size)
-            response, offset = jnp.divmod(found.source, width + self._room)
+            response, offset = jnp.divmod(found.source, width + self._added)
             targets = wide.tokens.reshape(-1).at[found.source].get(mode="fill", fill_value=0)  # And not their closing.
             return found._replace(targets=targets, source=response * width + offset)
 

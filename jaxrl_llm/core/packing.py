@@ -5,11 +5,13 @@ row, after its prompt again. As in the sampler, the prompt's last token opens ea
 predicts at most one token.
 """
 
+import operator
 from dataclasses import KW_ONLY, dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jaxtyping import Bool, Int
 
@@ -18,7 +20,7 @@ from jaxrl_llm.core import activations
 from jaxrl_llm.errors import require, unknown
 from jaxrl_llm.models import Policy
 from jaxrl_llm.models.decoder import REMAT_POLICIES, Decoder
-from jaxrl_llm.types import Batch
+from jaxrl_llm.types import Batch, Prompts, Rollout
 
 _AUTO = "auto"
 _LEAST_FILL = 0.9
@@ -41,13 +43,21 @@ class Microbatching:
         if self.remat not in (_AUTO, *REMAT_POLICIES):
             raise unknown("speed.remat", str(self.remat), (_AUTO, *REMAT_POLICIES))
 
-    def chosen(self, policy: Policy, groups: int, group_size: int, prompt: int, response: int) -> tuple[int, str]:
-        """The length of a row and the rematerialisation policy, for a batch with the sizes B, G, P and T."""
+    def chosen(
+        self, policy: Policy, groups: int, group_size: int, prompt: int, response: int, *, room: int | None = None
+    ) -> tuple[int, str]:
+        """The length of a row and the rematerialisation policy, for a batch with the sizes B, G, P and T.
+
+        Args:
+            room: a number of places that holds each prompt with any one of its responses, if less than P + T does.
+        """
         backend, longest = policy.backend, prompt - 1 + response
         require(
             self.tokens is None or self.tokens >= longest,
             f"A microbatch row of {self.tokens} tokens cannot hold a prompt and a response. Use at least {longest}.",
         )
+
+        longest = min(longest, room or longest)
 
         def rounded(length: int) -> int:
             return kernels.round_up(length, min(backend.attention, length))
@@ -65,10 +75,49 @@ class Microbatching:
         all_of_share = -(-share // group_size) * prompt + share * response
         most = min(backend.row, fitting(remat) // backend.attention * backend.attention)
         length = max(min(max(prompt + group_size * response, backend.row // 2), most, all_of_share), longest)
+        if longest < prompt - 1 + response:
+            return rounded(length), remat
         # Responses of full length are the costliest batch, so a row that they would leave partly empty is cut down.
         rows = -(-group_size // ((length - prompt + 1) // response))
         filled = prompt - 1 + -(-group_size // rows) * response
         return rounded(filled if rows > 1 and filled < _LEAST_FILL * length else length), remat
+
+
+@dataclass(frozen=True, eq=False)
+class Room:
+    """So many `places` hold each prompt of a `batch` with any one of its responses, whatever its padding.
+
+    The host knows the lengths, and a program is compiled for each `room_for` that it finds. So a step pays for rows as
+    long as the limits only if it has a sequence that needs them.
+    """
+
+    places: int
+    batch: Batch | None = None
+    """None vouches for any batch."""
+
+    def holds(self, batch: Batch) -> bool:
+        """Whether `batch` has the very arrays that were measured. A transform may have put in other responses."""
+        if self.batch is None:
+            return True
+        ours, theirs = (jax.tree.leaves((x.tokens, x.length, _lengths(x.prompts))) for x in (self.batch, batch))
+        return len(ours) == len(theirs) and all(map(operator.is_, ours, theirs))
+
+
+def room_for(rollout: Rollout, row: int) -> int | None:
+    """The least of `row`, twice that, four times that and so on that holds each prompt with its longest response.
+
+    None if their padded sizes need no more. The rollout is on the host.
+    """
+    prompts = rollout.prompts
+    needed = np.max(np.max(_lengths(prompts), axis=0) + np.max(rollout.length, axis=1))
+    widest = max(x.tokens.shape[1] for x in (prompts, *prompts.contexts.values()))
+    while row < needed:
+        row *= 2
+    return row if row < widest - 1 + rollout.tokens.shape[-1] else None
+
+
+def _lengths(prompts: Prompts) -> list[Any]:
+    return [x.length for x in (prompts, *prompts.contexts.values())]
 
 
 class Rows(NamedTuple):

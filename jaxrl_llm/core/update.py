@@ -11,6 +11,7 @@ from jax import Array
 from jaxrl_llm import losses, masked
 from jaxrl_llm.core.algorithm import Algorithm
 from jaxrl_llm.core.gradient import Gradient, Learner
+from jaxrl_llm.core.packing import Room
 from jaxrl_llm.core.state import ModelState, TrainState, lay_out, other_weights
 from jaxrl_llm.extras import ROUTES, Internals
 from jaxrl_llm.losses.base import Loss, Outputs
@@ -35,6 +36,8 @@ def update(
     algorithm.check(len(batch.length))
     batch, loss = jax.tree.map(jnp.asarray, batch), loss or algorithm.objective
     count, relevant = algorithm.update_epochs * algorithm.minibatches, loss.relevant(batch)
+    if learner.room and learner.room.holds(batch):  # Then it holds each minibatch too.
+        learner = replace(learner, room=Room(learner.room.places))
 
     def descend(state: TrainState, batch: Batch) -> tuple[TrainState, Metrics, Outputs]:
         gradient = learner.gradient(state.params, batch, loss, other_weights(learner, state))

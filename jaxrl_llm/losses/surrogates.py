@@ -10,6 +10,7 @@ from jax.lax import stop_gradient
 
 from jaxrl_llm import functional
 from jaxrl_llm.calls import recorded
+from jaxrl_llm.constants import lifted
 from jaxrl_llm.errors import require
 from jaxrl_llm.parts import Part
 
@@ -55,7 +56,7 @@ def clip(low: float = 0.2, high: float | None = None) -> Part:
     @_surrogate
     def surrogate(ratio: Array, advantages: Array, logprobs: Array) -> Array:
         ratio, advantages = jnp.broadcast_arrays(ratio, advantages)
-        return functional.clipped_surrogate(ratio, advantages, low, upper)
+        return functional.clipped_surrogate(ratio, advantages, lifted(low), lifted(upper))
 
     return surrogate
 
@@ -67,7 +68,7 @@ def dual_clip(low: float = 0.2, high: float | None = None, cap: float = 3.0) -> 
     """
     require(cap > 1, f"The dual clip's cap must be above 1, but it is {cap}. 3 is usual.")
     inner = clip(low, high)
-    return _surrogate(lambda r, a, logprobs: inner(jnp.where(a < 0, jnp.minimum(r, cap), r), a, logprobs))
+    return _surrogate(lambda r, a, logprobs: inner(jnp.where(a < 0, jnp.minimum(r, lifted(cap)), r), a, logprobs))
 
 
 @recorded
@@ -93,7 +94,7 @@ def clipped_weight(low: float = 0.0, high: float = 1.2) -> Part:
     @_surrogate
     def surrogate(ratio: Array, advantages: Array, logprobs: Array) -> Array:
         ratio, advantages, logprobs = jnp.broadcast_arrays(ratio, advantages, logprobs)
-        return functional.clipped_weight_surrogate(ratio, advantages, logprobs, low, high)
+        return functional.clipped_weight_surrogate(ratio, advantages, logprobs, lifted(low), lifted(high))
 
     return surrogate
 

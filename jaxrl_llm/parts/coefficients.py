@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxrl_llm.calls import recorded
+from jaxrl_llm.constants import lifted
 from jaxrl_llm.errors import require
 from jaxrl_llm.parts.base import Part, Transform
 from jaxrl_llm.types import Batch, Metrics
@@ -27,7 +28,7 @@ def coefficient(value: Coefficient, name: str = "") -> Part:
         return Part(lambda batch: value(batch.need("step")), separable=True)
     require(isinstance(value, int | float), f"{name or 'A coefficient'} must be a number, but it is {value!r}.")
     require(value >= 0 or not name, f"{name} must be 0 or more, but it is {value}.")
-    return Part(lambda batch: value, separable=True)
+    return Part(lambda batch: lifted(value), separable=True)
 
 
 @recorded

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from jaxrl_llm import readouts
+from jaxrl_llm.constants import LiftingJit
 from jaxrl_llm.core import prepare
 from jaxrl_llm.core.algorithm import Algorithm
 from jaxrl_llm.core.gradient import Learner, Named
@@ -54,7 +55,7 @@ class PlacedModel:
         self._shared_weights: Params = {}
         self._read_program = jax.jit(self._read)
         self._values_program = jax.jit(self._values)
-        self._train_program = jax.jit(self._train, donate_argnums=0)
+        self._train_program = LiftingJit(self._train, donate_argnums=0)
 
     @property
     def is_read_early(self) -> bool:

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple, Protocol
 import jax
 
 from jaxrl_llm import masked
+from jaxrl_llm.constants import LiftingJit
+from jaxrl_llm.core.packing import Room, room_for
 from jaxrl_llm.core.phases import Phases
 from jaxrl_llm.core.scored import Scored
 from jaxrl_llm.core.state import TrainState, lay_out, own_weights
@@ -34,21 +36,27 @@ class Local:
 
     def __init__(self, phases: Phases, donate: bool) -> None:
         self._phases = phases
-        self._program = jax.jit(self._learn, donate_argnums=(0,) if donate else ())
+        self._program = LiftingJit(self._learn, static_argnums=2, donate_argnums=(0,) if donate else ())
 
     def __call__(self, state: TrainState, scored: Scored) -> Updated:
-        state, *results = self._program(state, scored)
+        learner = self._phases.learner
+        room = None if learner.microbatching.tokens else room_for(scored.rollout, learner.policy.backend.row)
+        state, *results = self._program(state, scored, room)
         return Updated(state, *hosts.awaited(results, is_update=True))
 
     def trace(self, state: TrainState, scored: Scored) -> jax.stages.Traced:
-        """The program as a call runs it, for abstract arguments."""
-        return self._program.trace(state, scored)
+        """The program as a call runs it on the longest sequences, for abstract arguments."""
+        return self._program.trace(state, scored, None)
 
-    def _learn(self, state: TrainState, scored: Scored) -> Updated:
-        state, batch = self._phases.prepare_pool(state, scored)
+    def _learn(self, state: TrainState, scored: Scored, room: int | None) -> Updated:
+        phases = self._phases
+        if room:
+            measured = Room(room, phases.batch(scored.rollout, scored.values))
+            phases = replace(phases, learner=replace(phases.learner, room=measured))
+        state, batch = phases.prepare_pool(state, scored)
         advantages = None if batch.advantages is None else masked.per_token(batch.advantages, batch.mask)
-        state, metrics = self._phases.update(state, batch, scored.metrics)
-        return Updated(state, metrics, self._phases.policy.layout.constrain(advantages))
+        state, metrics = phases.update(state, batch, scored.metrics)
+        return Updated(state, metrics, phases.policy.layout.constrain(advantages))
 
 
 class Placed:
@@ -64,8 +72,8 @@ class Placed:
         self._trained = {name: model for name, model in placed.items() if model.loss}
         self._local = Local(phases, donate)
         self._loss = phases.algorithm.objective.terms_where(lambda term: not any(x.owns(term) for x in placed.values()))
-        self._prepare = jax.jit(self._prepared, donate_argnums=(0,) if donate else ())
-        self._update = jax.jit(self._updated, donate_argnums=(0,) if donate else ())
+        self._prepare = LiftingJit(self._prepared, donate_argnums=(0,) if donate else ())
+        self._update = LiftingJit(self._updated, donate_argnums=(0,) if donate else ())
 
     def __call__(self, state: TrainState, scored: Scored) -> Updated:
         readouts = [

@@ -30,7 +30,7 @@ $(TPU_VENV)/.installed: pyproject.toml setup.py
 # The plugin must have jaxlib's version. Of NVIDIA's libraries the compiler needs only a few.
 $(GPU_VENV)/.installed: pyproject.toml setup.py tests/gpu/requirements.txt
 	$(PYTHON) -m venv $(GPU_VENV)
-	$(GPU_VENV)/bin/python -m pip install --quiet $(PIP_FLAGS) --editable . pytest
+	$(GPU_VENV)/bin/python -m pip install --quiet $(PIP_FLAGS) --editable '.[int8]' pytest
 	version=$$($(GPU_VENV)/bin/python -c 'import jaxlib; print(jaxlib.__version__)') && \
 	  $(GPU_VENV)/bin/python -m pip install --quiet $(PIP_FLAGS) --no-deps --requirement tests/gpu/requirements.txt \
 	  jax-cuda13-plugin==$$version jax-cuda13-pjrt==$$version

@@ -44,6 +44,7 @@ def get_config() -> ConfigDict:
             top_p=1.0,
             replay_cutoff=False,
             stop_ids=(),
+            int8_sampler=False,
             # What is learned.
             reward="auto",
             eval_reward="",
@@ -66,10 +67,18 @@ def get_config() -> ConfigDict:
             eval_prompts=64,
             eval_temperature=0.0,
             sample_groups=1,
-            # How the work is laid out; 0 chooses a size, and for sampling_tensor -1 does.
+            # How the work is laid out; 0 chooses a size, and for sampling_tensor and draft_tokens -1 does.
             mesh=dict(fsdp=-1, tensor=1, expert=0, sampling_tensor=-1, topology=""),
             placement=ConfigDict(type_safe=False),
-            speed=dict(slots=0, cache_tokens=0, narrowings=2, microbatch_tokens=0, remat="auto", kernels="auto"),
+            speed=dict(
+                slots=0,
+                cache_tokens=0,
+                narrowings=2,
+                draft_tokens=-1,
+                microbatch_tokens=0,
+                remat="auto",
+                kernels="auto",
+            ),
         ),
         type_safe=False,  # A part or a schedule may stand where a number does. Loading checks the types.
     )

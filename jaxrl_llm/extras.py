@@ -27,6 +27,7 @@ GREEDY_REWARD = "greedy_reward"
 ROUTES = "routes"
 CUTOFFS = "cutoffs"
 EVICTIONS = "evictions"
+SAMPLER_PASSES = "sampler_passes"
 OWN_REWARDS = "own_rewards"
 STORED_REWARDS = "stored_rewards"
 
@@ -40,6 +41,8 @@ class Internals(NamedTuple):
     """With `replay_cutoff`: the least probability that top-k and top-p kept at each token."""
     evictions: Int[Array, "B G"] | None
     """With a cache that can run out: how often each response lost its pages."""
+    sampler_passes: Int[Array, "B G"] | None
+    """With speculative decoding: how many passes of the model each response took."""
     own_rewards: tuple[Float[Array, "B G"], Bool[Array, "B G"]] | None
     """The rewards that a strategy gave, and which episodes have one."""
     stored_rewards: dict[str, Float[Array, "B G"]] | None

@@ -200,6 +200,11 @@ class Algorithm:
         return not {traits.SAMPLES, traits.OTHERS_SAMPLES}.isdisjoint(self.responses.traits)
 
     @property
+    def lacks_correction(self) -> bool:
+        """Whether its gradient is biased if the sampler is not quite the policy, as with staleness or int8."""
+        return self.samples and self.objective.uses_advantages and traits.CORRECTED not in self.declared.traits
+
+    @property
     def reads_stored(self) -> bool:
         """Whether the algorithm uses the data's responses. Its prompts must then be encoded with `responses=True`."""
         return not {traits.STORED, traits.STORED_TOKENS}.isdisjoint(self.declared.traits)

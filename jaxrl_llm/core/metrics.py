@@ -41,6 +41,8 @@ def rollout_metrics(rollout: Rollout, batch: Batch, strategy: Strategy | None = 
         metrics["entropy"] = -masked.mean(rollout.logprobs, sampled & own[..., None])
     if (evictions := Internals.of(rollout.extras).evictions) is not None:
         metrics["sampler/evictions"] = evictions.sum()
+    if (passes := Internals.of(rollout.extras).sampler_passes) is not None:
+        metrics["sampler/tokens_per_pass"] = masked.divide(jnp.sum(rollout.length, where=passes > 0), passes.sum())
     if rollout.episode.turn_rewards is not None:
         stops = {name: rollout.stop == Stop[name.upper()].value for name in ("turn_limit", "time_limit")}
         found = {"turns": rollout.turn.max(axis=-1) + 1, **stops, **rollout.episode.measures}

@@ -5,6 +5,7 @@ from jaxrl_llm.kernels.cached_attention import Addresses, Prefixes, Reach
 from jaxrl_llm.kernels.categorical import cutoff, draw, logsumexp
 from jaxrl_llm.kernels.chunked import map_chunks
 from jaxrl_llm.kernels.dispatch import CACHE_AXES, Kernels
+from jaxrl_llm.kernels.int8 import Int8, quantize
 from jaxrl_llm.kernels.masks import TokenIds
 from jaxrl_llm.kernels.matmul import project
 from jaxrl_llm.kernels.pages import NO_PAGE, LayerCache, Segment
@@ -18,6 +19,7 @@ __all__ = [
     "TPU",
     "Addresses",
     "Backend",
+    "Int8",
     "Kernels",
     "LayerCache",
     "Partial",
@@ -31,6 +33,7 @@ __all__ = [
     "logsumexp",
     "map_chunks",
     "project",
+    "quantize",
     "round_up",
     "soft_cap",
 ]

@@ -37,6 +37,11 @@ class Backend:
     """XLA's CPU backend widens a whole bfloat16 array to update a slice of it, so caches there are float32."""
     reads_whole_segments: bool = False
     """Whether decoding reads every page of the pool's segments that are in use, and so needs no loop."""
+    drafts: int = 0
+    """The most tokens to guess for each slot, where the guesses keep a pass within `fewest_slots` tokens.
+
+    On a CPU a pass costs in proportion to its tokens, so no guess pays.
+    """
     memory: int = 2**32
     """The bytes of each device that JAX may use."""
     generation: int = 0
@@ -72,6 +77,7 @@ TPU = Backend(
     fewest_slots=128,
     cache_share=0.85,
     float32_activations=False,
+    drafts=3,
 )
 GPU = replace(
     TPU,

@@ -12,7 +12,7 @@ from jaxtyping import Float, Int
 from jaxrl_llm.kernels import cudnn
 from jaxrl_llm.kernels.backends import Backend
 from jaxrl_llm.kernels.matmul import contract
-from jaxrl_llm.kernels.pages import NO_PAGE, LayerCache
+from jaxrl_llm.kernels.pages import NO_PAGE, LayerCache, Segment, scaled
 from jaxrl_llm.kernels.softmax import LOWEST, Partial, soft_cap
 from jaxrl_llm.types import Span
 
@@ -159,7 +159,7 @@ def read_rows(
         return x.reshape(rows, heads, size, width)[:, :, :used]
 
     def read(block: Array | int, partial: Partial) -> Partial:
-        keys, values = map(joined, cache.read(table[:, block].reshape(-1)))
+        keys, values = map(joined, cache.read(table[:, block].reshape(-1)).widened(query.dtype))
         place = block * size + jnp.arange(used)
         mask = place < end[..., None]
         if first is not None:
@@ -196,20 +196,23 @@ def read_segments(
     entry = jnp.zeros(count, jnp.int32).at[table].set(jnp.arange(rows * blocks).reshape(table.shape), mode="drop")
     owners, block = jnp.divmod(entry, blocks)
 
-    def read(number: int, keys: Array, values: Array) -> Partial:
+    def read(number: int, segment: Segment) -> Partial:
+        keys, values = segment.keys.astype(query.dtype), segment.values.astype(query.dtype)
         here = slice(number - lowest, number - lowest + len(keys))
         owner = owners[here]
         place = block[here, None, None, None] * size + jnp.arange(size)
         mask = place < end[owner][:, None, :, None]
         if first is not None:
             mask &= place >= first[owner][:, None, :, None]
-        scores = jnp.where(mask, soft_cap(contract("pkmh,pknh->pkmn", query[owner], keys), softcap), -jnp.inf)
+        scores = scaled(contract("pkmh,pknh->pkmn", query[owner], keys), segment.key_scales)
+        scores = jnp.where(mask, soft_cap(scores, softcap), -jnp.inf)
         peak = scores.max(axis=-1, keepdims=True, initial=LOWEST)
         weights = jnp.exp(scores - peak)
-        weighted = jnp.einsum("pkmn,pknh->pkmh", weights.astype(values.dtype), values)  # Stored in the cache's type.
+        factors = scaled(weights, segment.value_scales).astype(values.dtype)
+        weighted = jnp.einsum("pkmn,pknh->pkmh", factors, values)  # Stored in the narrow type.
         return Partial(weighted, weights.sum(axis=-1, keepdims=True), peak)
 
-    by_page = jax.tree.map(lambda *parts: jnp.concatenate(parts), *(read(number, *x) for number, x in chosen))
+    by_page = jax.tree.map(lambda *parts: jnp.concatenate(parts), *(read(number, x) for number, x in chosen))
     # A gather adds in the table's order. A scatter would add in any order, and a run could not be repeated exactly.
     by_row = jax.tree.map(lambda x: x.at[table].get(mode="clip"), by_page)
     return start.merge(by_row, table < count)

@@ -7,6 +7,8 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
+from jaxrl_llm.kernels.int8 import Int8
+
 _FEW_ROWS = 128
 
 
@@ -15,8 +17,13 @@ def contract(subscripts: str, a: Array, b: Array) -> Array:
     return jnp.einsum(subscripts, a, b, preferred_element_type=jnp.float32)
 
 
-def project(x: Float[Array, "... I"], weight: Float[Array, "O I"], narrow: bool = False) -> Float[Array, "... O"]:
+def project(
+    x: Float[Array, "... I"], weight: Float[Array, "O I"] | Int8, narrow: bool = False
+) -> Float[Array, "... O"]:
     """`x @ weight.T`, multiplied in the weight's type. The result is float32, or if `narrow` has that type too."""
+    if isinstance(weight, Int8):  # An accelerator's product widens each tile as it reads it.
+        found = project(x, weight.values.astype(weight.dtype), narrow)
+        return found * weight.scales
     rows = x.astype(jnp.float32).reshape(-1, x.shape[-1])
     return _project(narrow, rows, weight).reshape(*x.shape[:-1], -1)
 

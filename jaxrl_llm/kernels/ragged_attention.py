@@ -15,7 +15,7 @@ from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Float
 
 from jaxrl_llm.kernels.cached_attention import Visible
-from jaxrl_llm.kernels.pages import LayerCache
+from jaxrl_llm.kernels.pages import LayerCache, scaled
 from jaxrl_llm.kernels.softmax import Partial, soft_cap
 
 MOST_QUERIES = 512
@@ -35,7 +35,7 @@ def ragged_attention(
     table, first, end = visible
     (pool,) = cache.segments
     size, blocks = cache.page_size, table.shape[1]
-    most = min(MOST_QUERIES // queries, _MOST_KEY_BYTES // (size * width * pool.keys.dtype.itemsize))
+    most = min(MOST_QUERIES // queries, _MOST_KEY_BYTES // (size * width * query.dtype.itemsize))
     together = max(n for n in range(1, heads + 1) if heads % n == 0 and (n == 1 or n <= most))
     end = jnp.broadcast_to(end, (rows, queries))
     first = jnp.zeros_like(end) if first is None else jnp.broadcast_to(jnp.maximum(first, 0), end.shape)
@@ -53,6 +53,7 @@ def ragged_attention(
 
     bound = pl.BlockSpec((None, queries, 1), lambda row, *_: (row, 0, 0))
     block = pl.BlockSpec((None, together, size, width), cached)
+    scale, stored = pl.BlockSpec((None, together, 1, size), cached), jax.tree.leaves(pool)
     sums = [by_head(width), by_head(1), by_head(1)]
     call = pl.pallas_call(
         functools.partial(_kernel, softcap=softcap),
@@ -60,7 +61,7 @@ def ragged_attention(
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=3,
             grid=(rows, heads // together, jnp.maximum(counts.max(), 1)),
-            in_specs=[by_head(width), block, block, bound, bound, *sums],
+            in_specs=[by_head(width), bound, bound, *sums, block, block, *[scale] * (len(stored) - 2)],
             out_specs=sums,
         ),
         compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel", "parallel", "arbitrary")),
@@ -68,11 +69,12 @@ def ragged_attention(
         name="ragged_attention",
     )
     scalars = jnp.minimum(table, len(pool.keys) - 1).reshape(-1), lowest, counts
-    return Partial(*call(*scalars, query.astype(pool.keys.dtype), *pool, first[..., None], end[..., None], *start))
+    return Partial(*call(*scalars, query, first[..., None], end[..., None], *start, *stored))
 
 
 def _kernel(*refs: Any, softcap: float | None) -> None:
-    _, lowest, counts, query, keys, values, first, end, *given, weighted, total, peak = refs
+    _, lowest, counts, query, first, end, *inputs, weighted, total, peak = refs
+    given, (keys, values, *scales) = inputs[:3], inputs[3:]
     row, step = pl.program_id(0), pl.program_id(2)
     heads, size, _ = keys.shape
 
@@ -86,10 +88,13 @@ def _kernel(*refs: Any, softcap: float | None) -> None:
         place = (lowest[row] + step) * size + jax.lax.broadcasted_iota(jnp.int32, (query.shape[1], size), 1)
         visible = (place >= first[...]) & (place < end[...])
         for head in range(heads):
-            scores = jnp.where(visible, soft_cap(_product(query[head], keys[head], 1), softcap), -jnp.inf)
+            key_scale, value_scale = (x[head] for x in scales) if scales else (None, None)
+            scores = scaled(_product(query[head], keys[head].astype(query.dtype), 1), key_scale)
+            scores = jnp.where(visible, soft_cap(scores, softcap), -jnp.inf)
             highest = jnp.maximum(peak[head], scores.max(axis=1, keepdims=True))
             weights, decay = jnp.exp(scores - highest), jnp.exp(peak[head] - highest)
-            weighted[head] = weighted[head] * decay + _product(weights.astype(values.dtype), values[head], 0)
+            factors = scaled(weights, value_scale).astype(query.dtype)
+            weighted[head] = weighted[head] * decay + _product(factors, values[head].astype(query.dtype), 0)
             total[head] = total[head] * decay + weights.sum(axis=1, keepdims=True)
             peak[head] = highest
 

@@ -1,5 +1,6 @@
 """The `Algorithm` that a config's `recipe`, `algorithm.*` and `kl_coef` describe."""
 
+import contextlib
 import inspect
 import math
 from collections.abc import Callable
@@ -17,6 +18,7 @@ from jaxrl_llm.parts import traits
 from jaxrl_llm.train import Algorithm
 
 _PLAIN = (bool, int, float, str, tuple)
+_CAP_FOR_INT8 = 2.0
 _TOP_LEVEL = ("kl_coef", "learning_rate")
 
 
@@ -41,8 +43,12 @@ def _make(config: ConfigDict) -> Algorithm:
         require(not config.kl_coef, f"The recipe '{name}' takes no kl_coef, which would be ignored. Leave it out.")
     elif config.kl_coef is not None:
         arguments["kl_coef"] = _argument("kl_coef", config.kl_coef, parameters["kl_coef"])
+    can_correct = "importance_cap" in parameters and "importance_cap" not in arguments
     try:
         algorithm = recipe(**arguments)
+        if config.int8_sampler and can_correct and algorithm.lacks_correction:
+            with contextlib.suppress(UserError):  # The recipe has a loss of its own. `make_step` then warns.
+                algorithm = recipe(**arguments, importance_cap=_CAP_FOR_INT8)
     except UserError:
         raise
     except Exception as error:

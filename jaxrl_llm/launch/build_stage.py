@@ -26,10 +26,11 @@ from jaxrl_llm.launch.sources import Sources
 from jaxrl_llm.launch.stage_models import StageModels, assign_models, places_for, with_rewards
 from jaxrl_llm.launch.stages import Stage, naming, split
 from jaxrl_llm.models.decoder import Decoder
-from jaxrl_llm.parts import REFERENCE, traits
+from jaxrl_llm.parts import REFERENCE
 from jaxrl_llm.plan.workload import Workload
 from jaxrl_llm.rewards import Reward
 from jaxrl_llm.rollout import Environment, demonstrated
+from jaxrl_llm.rollout.sizes import unquantized_tokens
 from jaxrl_llm.runtime.placement import local_state
 from jaxrl_llm.train import Step, TrainState, make_step
 from jaxrl_llm.train.loop import Watcher
@@ -63,7 +64,7 @@ class StagePlan:
             )
             self.formatting, self.microbatching = builders.make_formatting(config), builders.make_microbatching(config)
             self.eval_sampling = dataclasses.replace(
-                self.sampling, group_size=1, temperature=config.eval_temperature, replay_cutoff=False
+                self.sampling, group_size=1, temperature=config.eval_temperature, replay_cutoff=False, int8=False
             )
             task = make_task(config)
             self.make_reward, self.make_eval_reward = reward_makers(config, task)
@@ -92,12 +93,7 @@ class StagePlan:
             step = make_step(
                 policy, algorithm, reward, *settings, given, self.formatting, places_for(algorithm, places)
             )
-            if (
-                config.staleness
-                and algorithm.samples
-                and algorithm.objective.uses_advantages
-                and traits.CORRECTED not in algorithm.declared.traits
-            ):
+            if config.staleness and algorithm.lacks_correction:
                 _log.warning(
                     "Nothing corrects for the staleness, which biases the gradient. Set algorithm.importance_cap=2."
                 )
@@ -157,7 +153,7 @@ class StagePlan:
             step.policy,
             eval_reward,
             Dataset(step.policy.tokenizer, examples, self.formatting),
-            dataclasses.replace(self.eval_sampling, cache_tokens=step.sampling.cache_tokens),
+            dataclasses.replace(self.eval_sampling, cache_tokens=unquantized_tokens(step.policy, step.sampling)),
             config.seed,
             episodes=algorithm.episodes,
             strategy=algorithm.strategy,

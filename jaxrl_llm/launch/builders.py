@@ -11,6 +11,7 @@ from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
 from jaxrl_llm import chat, models, parallel
+from jaxrl_llm.constants import lifted
 from jaxrl_llm.core.checks import check_sampling
 from jaxrl_llm.data import Formatting
 from jaxrl_llm.errors import UserError, require
@@ -29,14 +30,20 @@ def make_optimizer(config: ConfigDict) -> optax.GradientTransformation:
     for key in ("learning_rate", "warmup_steps", "weight_decay", "max_grad_norm"):
         require(config[key] >= 0, f"{key} must be at least 0, but it is {config[key]}.")
     peak, warmup = config.learning_rate, config.warmup_steps
-    rate = optax.linear_schedule(peak / (warmup + 1), peak, warmup) if warmup else peak
-    clipping = optax.clip_by_global_norm(config.max_grad_norm) if config.max_grad_norm else optax.identity()
-    return optax.chain(clipping, optax.adamw(rate, weight_decay=config.weight_decay))
+    decay, most = config.weight_decay, config.max_grad_norm
+
+    def chain() -> optax.GradientTransformation:
+        rate = optax.linear_schedule(lifted(peak / (warmup + 1)), lifted(peak), warmup) if warmup else lifted(peak)
+        clipping = optax.clip_by_global_norm(lifted(most)) if most else optax.identity()
+        return optax.chain(clipping, optax.adamw(rate, weight_decay=lifted(decay) if decay else 0.0))
+
+    # It is built where it is used, since only there are the numbers arguments of the program.
+    return optax.GradientTransformation(chain().init, lambda *given, **named: chain().update(*given, **named))
 
 
 def make_sampling(config: ConfigDict, algorithm: Algorithm) -> Sampling:
     keys = "group_size", "max_new_tokens", "temperature", "top_k", "top_p", "replay_cutoff", "stop_ids"
-    sampling = Sampling(**{key: config[key] for key in keys}, **sampler_speed(config))
+    sampling = Sampling(**{key: config[key] for key in keys}, int8=config.int8_sampler, **sampler_speed(config))
     check_sampling(algorithm, sampling)
     return sampling
 
@@ -44,7 +51,8 @@ def make_sampling(config: ConfigDict, algorithm: Algorithm) -> Sampling:
 def sampler_speed(config: ConfigDict) -> dict[str, Any]:
     """The arguments of `Sampling` that change no token."""
     speed = config.speed
-    return dict(slots=speed.slots or None, cache_tokens=speed.cache_tokens or None, narrowings=speed.narrowings)
+    sizes = dict(slots=speed.slots or None, cache_tokens=speed.cache_tokens or None, narrowings=speed.narrowings)
+    return sizes | dict(draft_tokens=None if speed.draft_tokens == -1 else speed.draft_tokens)
 
 
 def plain_mesh(config: ConfigDict, devices: Sequence[jax.Device] | None = None) -> Mesh:

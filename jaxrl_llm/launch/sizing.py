@@ -69,9 +69,12 @@ class Sizing:
 
 
 def _phases_to_compile(workload: Workload) -> Sequence[str]:
-    """On a CPU memory is seldom short, so only an update that the steps will use as it is gets compiled ahead."""
+    """On a CPU memory is seldom short, so only programs that the steps will use as they are get compiled ahead."""
     step, algorithm = workload.step, workload.step.algorithm
     if step.policy.mesh.devices.flat[0].platform != "cpu":
         return footprint.PHASES
     varies = algorithm.plays_on_host or algorithm.curriculum or workload.staleness or workload.batch.images
-    return () if varies or step.places or workload.sampler_mesh else ("update",)
+    if varies or step.places or workload.sampler_mesh:
+        return ()
+    has_shorter_rows = workload.prompt_tokens - 1 + workload.new_tokens > step.policy.backend.row
+    return ("sampling",) if has_shorter_rows else footprint.PHASES

@@ -51,7 +51,7 @@ class Linear(nnx.Module):
         self.scale = lora.scale if lora else 0.0
 
     def __call__(self, x: Array) -> Array:
-        weight = self.weight[...]
+        weight = self.weight.get_value()
         y = kernels.project(x, weight, narrow=self.lora_A is None and self.bias is None)
         # Not merged, even for sampling: in bfloat16 the sum would round most of a young adapter away.
         if self.lora_A is not None and self.lora_B is not None:

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from jaxtyping import Float, Int
 from jaxrl_llm import parallel
 from jaxrl_llm.data import Tokenizer
 from jaxrl_llm.errors import UserError, require, unknown
-from jaxrl_llm.kernels import Backend, Kernels, backend_for, project, soft_cap
+from jaxrl_llm.kernels import Backend, Int8, Kernels, backend_for, project, quantize, soft_cap
 from jaxrl_llm.models import heads, lora, trees
 from jaxrl_llm.models.decoder import Decoder
 from jaxrl_llm.models.image_inputs import ImageInputs, gather_features
@@ -50,6 +50,8 @@ class Policy:
     """The token that a reward model's score is never taken at."""
     tower: Tower | None = None
     """With one it sees images."""
+    int8: bool = field(default=False, kw_only=True)
+    """Whether `cast` rounds the layers' matrices to 8 bits, and the cache holds such numbers. For sampling only."""
 
     @classmethod
     def create(
@@ -91,6 +93,24 @@ class Policy:
         Its layers are not scanned: a scan would copy each layer's weights out of a stack for every token.
         """
         return replace(self, layout=self.layout.for_sampling(), backend=replace(self.backend, scan_layers=False))
+
+    def sampler(self, int8: bool) -> "Policy":
+        """`for_sampling`, in 8 bits if `int8` says so."""
+        return self._int8_sampler if int8 else self.for_sampling
+
+    @functools.cached_property
+    def _int8_sampler(self) -> "Policy":
+        return replace(self.for_sampling, int8=True)
+
+    def _is_quantized(self, keys: trees.Keys) -> bool:
+        """A decoder's projections are. Its tables, adapters, routers and experts keep their type."""
+        is_projection = keys[0] != TOWER and str(keys[-2:][0]).endswith("_proj") and len(self._weights[keys].shape) == 2
+        return self.int8 and isinstance(self.network, Decoder) and is_projection
+
+    def cast_dtype(self, keys: trees.Keys) -> jnp.dtype:
+        """The type that `cast` gives to a weight."""
+        is_matrix = len(self._weights[keys].shape) > 1 and keys[0] not in self._heads
+        return jnp.dtype(jnp.int8 if self._is_quantized(keys) else self.dtype if is_matrix else jnp.float32)
 
     def on(self, mesh: Mesh) -> "Policy":
         """The same model on other devices of the same kind."""
@@ -172,7 +192,7 @@ class Policy:
         """What `cast` adds on each device: the weights that it narrows, stacks or moves to another layout."""
         stored, total = replace(self, layout=parallel.Layout(self.mesh)).abstract_params, 0
         for keys, before in trees.flatten(stored).items():
-            dtype = self.dtype if before.ndim > 1 else before.dtype
+            dtype = self.cast_dtype(keys)
             shape = self._sharding(keys, before.shape).shard_shape(before.shape)
             is_stacked = self.backend.scan_layers and "layers" in keys
             if is_stacked or (dtype, shape) != (before.dtype, before.sharding.shard_shape(before.shape)):
@@ -198,7 +218,14 @@ class Policy:
 
     def shardings(self, params: Params) -> Params:
         """Those of all or some of the weights."""
-        return trees.map_leaves(lambda keys, x: self._sharding(keys, x.shape), params)
+
+        def of(keys: trees.Keys, x: Any) -> Any:
+            if not isinstance(x, Int8):
+                return self._sharding(keys, x.shape)
+            rows = self.layout.sharding(x.scales.shape, self._weights[keys].axes[:1])
+            return Int8(self._sharding(keys, x.values.shape), rows)  # type: ignore[arg-type]
+
+        return trees.map_leaves(of, params)
 
     def _sharding(self, keys: trees.Keys, shape: Sequence[int], layout: parallel.Layout | None = None) -> NamedSharding:
         weight = self._weights[keys]
@@ -226,7 +253,7 @@ class Policy:
         weights = self.arrange(self.narrowed(params))
         for layout in self.layout.way_here():
             weights = self.lay_out(weights, layout)
-        return weights
+        return trees.map_leaves(lambda keys, x: quantize(x) if self._is_quantized(keys) else x, weights)
 
     def encode_images(self, weights: Params, images: Images | None) -> Images | None:
         """With their `features`. Any that they have are kept, unless the tower is trained."""

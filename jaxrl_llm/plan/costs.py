@@ -105,7 +105,7 @@ def _arithmetic(workload: Workload, cost: Cost, read: Reading | None) -> dict[st
 def sampler_cost(workload: Workload) -> Cost:
     if not workload.step.algorithm.samples:
         return Cost(0, 0, 0)
-    policy, prompt, response = workload.sampler.policy.for_sampling, workload.prompt_tokens, workload.new_tokens
+    policy, prompt, response = workload.sampling_policy, workload.prompt_tokens, workload.new_tokens
     flops = workload.prompts * _forward(policy, prompt, 0) + workload.responses * _forward(policy, response, prompt)
     # Each step reads all weights and the tokens that are cached. A full pool or full slots make for more steps.
     sizes = workload.sizes

@@ -112,7 +112,7 @@ def counted(workload: Workload, cache_tokens: int | None = None) -> Workload:
         for_sampling = workload.step.policy.backend.memory - sum(counting.sampler_weight_parts(workload).values())
     elif workload.samples_during_update:  # Each batch under way has a cache, and half of the memory serves them all.
         for_sampling, for_update = free // (2 * workload.staleness), free // 2
-    cache_tokens = cache_tokens or cache_tokens_in(workload.sampler.policy.for_sampling, for_sampling)
+    cache_tokens = cache_tokens or cache_tokens_in(workload.sampling_policy, for_sampling)
     return workload.limited(cache_tokens, sizing.activation_bytes(workload.step, workload.placed, for_update))
 
 
@@ -123,11 +123,10 @@ def fit(workload: Workload, phases: Sequence[str] = PHASES, may_cut_cache: bool 
     """
     found = Footprint(workload)
     for _ in range(_MOST_ATTEMPTS if found.fits else 0):
-        if found.update is None and "update" in phases:
-            found = replace(found, update=programs.compile_update(found.workload))
-        samples = "sampling" in phases and found.workload.step.algorithm.samples
-        if found.sampler is None and samples and found.excess("update") <= 0:
-            found = replace(found, sampler=programs.compile_sampler(found.workload))
+        needs_update = found.update is None and "update" in phases
+        needs_sampler = found.sampler is None and "sampling" in phases and found.workload.step.algorithm.samples
+        sampler, update = programs.compile_phases(found.workload, needs_sampler, needs_update)
+        found = replace(found, sampler=found.sampler or sampler, update=found.update or update)
         if found.fits:
             return found
         last, smaller = found, _smaller(found, may_cut_cache)
@@ -147,7 +146,7 @@ def _smaller(found: Footprint, may_cut_cache: bool) -> Footprint | None:
         used = workload.row_length * activations.bytes_per_token(step.policy, workload.remat)
         smaller = Footprint(workload.limited(step.sampling.cache_tokens, max(used - excess, 1)), found.sampler)
     elif found.peak == "sampling" and may_cut_cache:
-        tokens -= workload.sizes.shards * (excess // token_bytes(workload.sampler.policy.for_sampling) + 1)
+        tokens -= workload.sizes.shards * (excess // token_bytes(workload.sampling_policy) + 1)
         smaller = Footprint(workload.limited(max(tokens, 1), limit), None, found.update)
     else:
         return None

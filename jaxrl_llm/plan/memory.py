@@ -3,9 +3,7 @@
 import dataclasses
 import math
 
-import jax
-
-from jaxrl_llm.models import Policy
+from jaxrl_llm.models import Policy, trees
 from jaxrl_llm.parallel.capacity import bytes_per_device
 from jaxrl_llm.plan.workload import Workload
 from jaxrl_llm.rollout.sizes import Sizes, token_bytes
@@ -41,7 +39,7 @@ def placed_parts(workload: Workload, placed: PlacedModel) -> dict[str, int]:
 
 def sampler_parts(workload: Workload, total: int | None) -> dict[str, int]:
     """With evaluation's larger cache, if it has one."""
-    policy, sampling = workload.sampler.policy.for_sampling, workload.step.sampling
+    policy, sampling = workload.sampling_policy, workload.step.sampling
     if not (workload.step.algorithm.samples or workload.eval_prompts):
         return {}
     cache = largest = cache_bytes(policy, workload.sizes) * workload.step.algorithm.samples
@@ -63,10 +61,8 @@ def update_parts(workload: Workload, total: int | None) -> dict[str, int]:
 
 def cast_bytes(policy: Policy) -> int:
     """The weights in the type that they are multiplied in, and in `policy`'s layout."""
-    shapes = jax.tree.leaves(policy.abstract_params)
-    return sum(
-        math.prod(x.sharding.shard_shape(x.shape)) * (policy.dtype if x.ndim > 1 else x.dtype).itemsize for x in shapes
-    )
+    shapes = trees.flatten(policy.abstract_params).items()
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * policy.cast_dtype(keys).itemsize for keys, x in shapes)
 
 
 def cache_bytes(policy: Policy, sizes: Sizes) -> int:

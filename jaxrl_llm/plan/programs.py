@@ -1,6 +1,7 @@
 """The training loop's programs, compiled with abstract weights."""
 
 import re
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -32,7 +33,7 @@ def trace_sampler(workload: Workload) -> list[jax.stages.Traced]:
     if isinstance(workload.collector, Jitted):
         return [workload.collector.trace(workload.sampler_weights, workload.batch)]
     sizes, prompts = workload.sizes, workload.batch
-    slots = Slots(workload.sampler.policy.for_sampling, workload.sampler.sampling)
+    slots = Slots(workload.sampling_policy, workload.sampler.sampling)
 
     def zeros(*shape: int) -> Any:
         return np.zeros(shape, np.int32)
@@ -58,26 +59,36 @@ def trace_update(workload: Workload) -> jax.stages.Traced:
     return runtime.updater(donate=True).trace(workload.state, scored)
 
 
-def compile_sampler(workload: Workload) -> Program:
-    weights = bytes_per_device(workload.sampler_params)
-    first, *later = trace_sampler(workload)
-    found = [_compile(first, weights), *(_compile(x, 0) for x in later)]
+def compile_phases(workload: Workload, sampler: bool, update: bool) -> tuple[Program | None, Program | None]:
+    """The programs that are asked for. Most of the compiler's passes use one core, so they compile side by side.
+
+    Several hosts tune a GPU's kernels together, and must do so in one order.
+    """
+    with ThreadPoolExecutor(2 if jax.process_count() == 1 else 1) as threads:
+
+        def start(traced: jax.stages.Traced, state: Any) -> Future[Program]:
+            return threads.submit(_compile, traced.lower(), bytes_per_device(state))
+
+        traces = trace_sampler(workload) if sampler else []
+        sampling = [start(x, None if number else workload.sampler_params) for number, x in enumerate(traces)]
+        updating = start(trace_update(workload), workload.local_state) if update else None
+    return _in_turn([x.result() for x in sampling]) if sampling else None, updating.result() if updating else None
+
+
+def _in_turn(found: list[Program]) -> Program:
+    """The phase that runs these programs one after another."""
     compiled = tuple(x for program in found for x in program.compiled) if all(x.compiled for x in found) else ()
     return Program(max(x.working_bytes for x in found), sum(x.code_bytes for x in found), compiled)
-
-
-def compile_update(workload: Workload) -> Program:
-    return _compile(trace_update(workload), bytes_per_device(workload.local_state))
 
 
 def _placed(x: Any, sharding: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
 
 
-def _compile(traced: jax.stages.Traced, state_bytes: int) -> Program:
+def _compile(lowered: jax.stages.Lowered, state_bytes: int) -> Program:
     """`state_bytes` is the part of the state that it reads."""
     try:
-        compiled = traced.lower().compile()
+        compiled = lowered.compile()
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise

@@ -8,7 +8,7 @@ from jaxrl_llm.plan.workload import Workload
 
 def of_sampler(workload: Workload, steps: float) -> float:
     """Over so many decoding steps, and the prefill."""
-    policy, sizes = workload.sampler.policy.for_sampling, workload.sizes
+    policy, sizes = workload.sampling_policy, workload.sizes
     prefilled = sizes.groups * workload.prompt_tokens
     passes = steps + prefilled / (policy.backend.prefill_rows * policy.backend.prefill)
     return passes * _gathered(policy) + (steps * sizes.slots + prefilled) * _summed(policy)

@@ -67,6 +67,11 @@ class Workload:
         return self.collector.generation
 
     @property
+    def sampling_policy(self) -> Policy:
+        """The model as the sampler runs it."""
+        return self.sampler.policy.sampler(self.step.sampling.int8)
+
+    @property
     def responses(self) -> int:
         return self.prompts * self.step.sampling.group_size
 
@@ -77,7 +82,7 @@ class Workload:
 
     @functools.cached_property
     def sizes(self) -> Sizes:
-        policy, on_host = self.sampler.policy.for_sampling, self.step.algorithm.plays_on_host
+        policy, on_host = self.sampling_policy, self.step.algorithm.plays_on_host
         return Sizes.of(policy, self.step.sampling, self.prompts, self.prompt_tokens, on_host)
 
     @functools.cached_property

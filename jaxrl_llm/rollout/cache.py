@@ -16,7 +16,7 @@ from jaxrl_llm.kernels import CACHE_AXES, NO_PAGE, Addresses, LayerCache, Prefix
 from jaxrl_llm.masked import first_places
 from jaxrl_llm.models import Policy
 from jaxrl_llm.models.image_inputs import ImageInputs, gather_features
-from jaxrl_llm.models.network import Hidden
+from jaxrl_llm.models.network import CacheShape, Hidden
 from jaxrl_llm.types import Params, Prompts
 
 Cache: TypeAlias = list[LayerCache]
@@ -37,12 +37,15 @@ class Sequences(NamedTuple):
 
 def empty_cache(policy: Policy, segments: Sequence[int]) -> Cache:
     """With so many pages in each segment of each shard."""
-    shards, layers = policy.layout.count("rows"), []
-    for shape in policy.caches:
-        page = shape.stored_heads(policy.layout), policy.backend.page, shape.head_width
-        zeros = [jnp.zeros((shards * pages, *page), policy.activation_dtype) for pages in segments]
-        layers.append(LayerCache(tuple(Segment(x, x) for x in zeros)))
-    return lay_out(policy, layers)
+    shards, size = policy.layout.count("rows"), policy.backend.page
+
+    def segment(shape: CacheShape, pages: int) -> Segment:
+        heads = shards * pages, shape.stored_heads(policy.layout)
+        numbers = jnp.zeros((*heads, size, shape.head_width), jnp.int8 if policy.int8 else policy.activation_dtype)
+        scales = jnp.zeros((*heads, 1, size), jnp.float32) if policy.int8 else None
+        return Segment(numbers, numbers, scales, scales)
+
+    return lay_out(policy, [LayerCache(tuple(segment(shape, n) for n in segments)) for shape in policy.caches])
 
 
 def lay_out(policy: Policy, cache: Cache) -> Cache:

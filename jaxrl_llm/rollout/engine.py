@@ -2,6 +2,10 @@
 
 A response starts from its prompt's last token, which the prompt's own pages leave out for that purpose. So every place
 in a response's pages predicts one token, and a response that was turned out is prefilled like any other sequence.
+
+A pass may also feed a few guessed tokens after each slot's own. A draw depends only on its position, so as long as the
+guesses equal the draws, the draws after them are those of plain decoding too. The rest are thrown away, and their keys
+are overwritten before any token can see them.
 """
 
 import functools
@@ -20,6 +24,7 @@ from jaxrl_llm.models.image_inputs import ImageInputs, shift_after
 from jaxrl_llm.rollout import cache as paged
 from jaxrl_llm.rollout.array_episodes import EpisodeState, respond
 from jaxrl_llm.rollout.cache import Cache, of_shard
+from jaxrl_llm.rollout.drafts import LONGEST_MATCH, NO_TOKEN, draft, leading
 from jaxrl_llm.rollout.environments import Episodes
 from jaxrl_llm.rollout.sampling import Sampling, choose
 from jaxrl_llm.rollout.scheduler import Progress, Schedule, pool_fill, reschedule
@@ -38,6 +43,8 @@ class Record(NamedTuple):
     finished: Bool[Array, "N"]
     """Whether its last token was a stop token."""
     evictions: Int[Array, "N"] | None
+    passes: Int[Array, "N"] | None
+    """With drafts: in how many passes of the model it got its tokens."""
     cutoffs: Float[Array, "N T"] | None
     routes: Float[Array, "N T"] | None
     episode_state: EpisodeState | None
@@ -97,6 +104,7 @@ class Engine:
             length=counts,
             finished=counts.astype(bool),
             evictions=counts if sizes.can_run_out else None,
+            passes=counts if any(width.drafts for width in sizes.widths) else None,
             cutoffs=numbers if self.sampling.replay_cutoff else None,
             routes=numbers if self.policy.network.has_experts else None,
             episode_state=EpisodeState.begin(episodes, self.prompts, self.sampling.group_size, limit)
@@ -197,29 +205,66 @@ class Engine:
             sizes.members,
         )
         enough = is_seated.sum() - jnp.maximum(is_seated.sum() // _IDLE_SHARE, 1)
+        granted = -(-(record.length.at[response].get(mode="clip") + sizes.stride) // sizes.page) * sizes.page
+        end = jnp.minimum(granted, self.limits.at[response].get(mode="clip"))
+
+        def are_active(record: Record) -> Array:
+            return self.is_left(record, response) & (record.length.at[response].get(mode="clip") < end)
 
         def goes_on(carry: tuple[Array, Cache, Record]) -> Array:
             steps, _, record = carry
-            return is_chosen & (steps < sizes.stride) & (self.is_left(record, response).sum() > enough)
+            return is_chosen & (steps < sizes.stride) & (are_active(record).sum() > enough)
 
-        def one_token(carry: tuple[Array, Cache, Record]) -> tuple[Array, Cache, Record]:
+        def one_pass(carry: tuple[Array, Cache, Record]) -> tuple[Array, Cache, Record]:
             steps, cache, record = carry
-            is_active = self.is_left(record, response)
-            at = jnp.where(is_active, record.length.at[response].get(mode="clip"), -1)
-            addresses = Addresses(table, at[..., None], prefixes)
+            is_active = are_active(record)
             rows = jnp.where(is_active, response, len(self.limits))
-            return steps + 1, *self.advance(width, rows, addresses, cache, record)
+            at = record.length.at[response].get(mode="clip")[..., None] + jnp.arange(1 + width.drafts)
+            tokens = self.fed(record, rows[..., None], at[..., :1])
+            if width.drafts:
+                tokens = jnp.concatenate([tokens, self.drafted(record, rows, width.drafts)], axis=-1)
+            is_fed = is_active[..., None] & (at < end[..., None]) & (tokens != NO_TOKEN)
+            addresses = Addresses(table, jnp.where(is_fed, at, -1), prefixes)
+            return steps + 1, *self.advance(width, rows, jnp.maximum(tokens, 0), addresses, cache, record)
 
-        return jax.lax.while_loop(goes_on, one_token, (steps, cache, record))
+        return jax.lax.while_loop(goes_on, one_pass, (steps, cache, record))
+
+    @jax.named_scope("drafts")
+    def drafted(self, record: Record, response: Int[Array, "D S"], count: int) -> Int[Array, "D S count"]:
+        """Guesses from each response's prompt, and from all that its group has written so far."""
+        prompts = self.prompts
+
+        def apart(tokens: Array, length: Array) -> Array:
+            tokens = jnp.pad(tokens, ((0, 0), (0, 1)))
+            return jnp.where(jnp.arange(tokens.shape[1]) < length[:, None], tokens, NO_TOKEN)
+
+        written = apart(record.tokens, record.length).reshape(len(prompts.length), -1)
+        texts = jnp.concatenate([apart(prompts.tokens, prompts.length), written], axis=1)
+
+        def of_one(response: Array) -> Array:
+            at = record.length.at[response].get(mode="clip") + jnp.arange(-LONGEST_MATCH, 0)
+            recent = jnp.where(at >= 0, record.tokens.at[response, at].get(mode="clip"), NO_TOKEN)
+            return draft(texts.at[self.prompt_of(response)].get(mode="clip"), recent, count)
+
+        return self.policy.layout.constrain(jax.vmap(jax.vmap(of_one))(response), "rows")
 
     @jax.named_scope("decode")
     def advance(
-        self, width: Width, response: Int[Array, "D S"], addresses: Addresses, cache: Cache, record: Record
+        self,
+        width: Width,
+        response: Int[Array, "D S"],
+        tokens: Int[Array, "D S L"],
+        addresses: Addresses,
+        cache: Cache,
+        record: Record,
     ) -> tuple[Cache, Record]:
-        """Samples one token of each slot's `response`. An idle slot's number lies past the last."""
+        """Feeds `tokens`, and gives each slot's `response` one more, and another for each right guess.
+
+        An idle slot's number lies past the last.
+        """
         policy, sampling, shift = self.policy, self.sampling, shift_after(self.prompts.images)
-        tokens = self.fed(record, response[..., None], addresses.at)
-        rows, position = response.reshape(-1), jnp.maximum(addresses.at, 0).reshape(-1)
+        rows, at = response.reshape(-1), addresses.at.reshape(response.size, -1)
+        position = jnp.maximum(at, 0)
         prompt, number = jnp.divmod(rows, sampling.group_size)
         view = ImageInputs.of_text(None if shift is None else shift[prompt])
         hidden = paged.extend(policy, self.weights, cache, tokens, addresses, view, width.reach)
@@ -229,25 +274,31 @@ class Engine:
             return choose(key, logits, sampling, bool(self.greedy) and number >= sampling.group_size - self.greedy)
 
         with jax.named_scope("readouts"):
-            logits = policy.logits(policy.head(self.weights), hidden.states, sampling.temperature)[:, 0]
-            picked = jax.vmap(pick)(logits, *policy.layout.constrain((prompt, number, position), "rows"))
+            logits = policy.logits(policy.head(self.weights), hidden.states, sampling.temperature)
+            coordinates = [jnp.broadcast_to(x, at.shape).ravel() for x in (prompt[:, None], number[:, None], position)]
+            picked = jax.vmap(pick)(logits.reshape(at.size, -1), *policy.layout.constrain(coordinates, "rows"))
         (token, logprob, cutoff), routes = policy.layout.constrain((picked, hidden.routes))
-        finished = jnp.isin(token, jnp.asarray(policy.tokenizer.stop_ids + sampling.stop_ids, jnp.int32))
+        token, logprob, cutoff = (x.reshape(at.shape) for x in (token, logprob, cutoff))
+        stops = jnp.isin(token, jnp.asarray(policy.tokenizer.stop_ids + sampling.stop_ids, jnp.int32))
         if record.episode_state:
-            is_given = position < record.episode_state.start[rows]
-            token = jnp.where(is_given, record.tokens[rows, position], token)
-            finished &= ~is_given
+            is_given = position < record.episode_state.start[rows, None]
+            token = jnp.where(is_given, record.tokens[rows[:, None], position], token)
+            stops &= ~is_given
+        was_right = (tokens.reshape(at.shape)[:, 1:] == token[:, :-1]) & ~stops[:, :-1]
+        is_kept = leading((at >= 0) & jnp.pad(was_right, ((0, 0), (1, 0)), constant_values=True))
+        finished = (stops & is_kept).any(axis=1)
 
         def noted(table: Array, new: Array) -> Array:
-            return table.at[rows, position].set(new, mode="drop")
+            return table.at[jnp.where(is_kept, rows[:, None], len(table)), position].set(new, mode="drop")
 
         record = record._replace(
             tokens=noted(record.tokens, token),
             logprobs=noted(record.logprobs, logprob),
-            length=record.length.at[rows].set(position + 1, mode="drop"),
+            length=record.length.at[rows].set(position[:, 0] + is_kept.sum(axis=1), mode="drop"),
             finished=record.finished.at[rows].set(finished, mode="drop"),
+            passes=None if record.passes is None else record.passes.at[rows].add(1, mode="drop"),
             cutoffs=None if record.cutoffs is None else noted(record.cutoffs, cutoff),
-            routes=None if record.routes is None else noted(record.routes, routes[:, 0]),
+            routes=None if record.routes is None else noted(record.routes, routes),
         )
         if record.episode_state:
             record = self.respond(record, jnp.where(finished, rows, len(self.limits)))

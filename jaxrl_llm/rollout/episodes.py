@@ -90,7 +90,7 @@ class Player:
 
     def __init__(self, policy: Policy, sampling: Sampling, episodes: Episodes | None) -> None:
         sampling.check(policy.tokenizer.vocab_size)
-        self._slots, self._episodes = Slots(policy.for_sampling, sampling), episodes
+        self._slots, self._episodes = Slots(policy.sampler(sampling.int8), sampling), episodes
         environment = episodes and episodes.environment
         self._stops = [x.encode() for x in environment.stops] if isinstance(environment, Environment) else []
         self._stop_ids = {*policy.tokenizer.stop_ids, *sampling.stop_ids}

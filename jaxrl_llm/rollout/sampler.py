@@ -10,7 +10,7 @@ from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import Int
 
-from jaxrl_llm.extras import CUTOFFS, EVICTIONS, MEASURES, ROUTES, TURN_REWARDS
+from jaxrl_llm.extras import CUTOFFS, EVICTIONS, MEASURES, ROUTES, SAMPLER_PASSES, TURN_REWARDS
 from jaxrl_llm.models import Policy
 from jaxrl_llm.rollout.engine import Engine
 from jaxrl_llm.rollout.environments import Episodes
@@ -57,7 +57,8 @@ def sample(
     shape, limit = (len(prompts.length), sampling.group_size), sampling.max_new_tokens
     limits = jnp.minimum(jnp.broadcast_to(limit if budget is None else budget, shape), limit)
     limits = jnp.where(prompts.length[:, None] > 0, limits, 0).reshape(-1)
-    policy = policy.for_sampling
+    policy = policy.sampler(sampling.int8)
+    sampling = replace(sampling, draft_tokens=0) if episodes else sampling
     weights = policy.cast(params)
     seen = replace(prompts, images=policy.encode_images(weights, prompts.images))
     with jax.named_scope("sample"):
@@ -65,7 +66,12 @@ def sample(
     record = policy.layout.constrain(jax.tree.map(lambda x: x.reshape(shape + x.shape[1:]), record))
     written = jnp.arange(limit) < record.length[..., None]
     stop = jnp.select([record.finished, record.length > 0], [Stop.FINISHED, Stop.TOKEN_LIMIT], Stop.ABSENT.value)
-    optional = {ROUTES: record.routes, CUTOFFS: record.cutoffs, EVICTIONS: record.evictions}
+    optional = {
+        ROUTES: record.routes,
+        CUTOFFS: record.cutoffs,
+        EVICTIONS: record.evictions,
+        SAMPLER_PASSES: record.passes,
+    }
     extras: dict[str, Any] = {name: x for name, x in optional.items() if x is not None}
     if episode_state := record.episode_state:
         written, stop = written & episode_state.written, jnp.where(episode_state.stop > 0, episode_state.stop, stop)

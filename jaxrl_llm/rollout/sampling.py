@@ -49,10 +49,20 @@ class Sampling:
 
     The policy's log-probabilities, in the sampler and in the trainer, are then those of the truncated distribution.
     """
+    draft_tokens: int | None = None
+    """Speculative decoding: how many tokens are guessed ahead from the prompt and the group, and checked in one pass.
+
+    It changes no token. None guesses only where that costs nothing: on an accelerator, once few responses are left.
+    """
+    int8: bool = False
+    """Whether the sampler rounds its layers' matrices and its cache to 8 bits. It needs the package `qwix`.
+
+    The responses are then slightly off-policy, so give the algorithm an `importance_cap`.
+    """
 
     def __post_init__(self) -> None:
         bounds = dict(group_size=1, max_new_tokens=1, temperature=0, top_k=0, slots=1, narrowings=0, cache_tokens=1)
-        for name, lowest in bounds.items():
+        for name, lowest in (bounds | dict(draft_tokens=0)).items():
             value = getattr(self, name)
             require(
                 value is None or lowest <= value < math.inf, f"{name} must be at least {lowest}, but it is {value}."

@@ -25,6 +25,8 @@ class Width(NamedTuple):
     """How many of its highest the prompts may."""
     reach: Reach = Reach(1, 1)
     """The segments that those lie in."""
+    drafts: int = 0
+    """How many guessed tokens follow each slot's own in a pass."""
 
 
 class Sizes(NamedTuple):
@@ -80,6 +82,7 @@ class Sizes(NamedTuple):
         if backend.reads_whole_segments:
             segments, widths = _segmented(slots, pages, top, for_responses, sampling.narrowings, backend.fewest_slots)
         widths = tuple(x._replace(reach=x.reach._replace(longest=sampling.max_new_tokens)) for x in widths)
+        widths = _with_drafts(widths, policy, sampling)
         blocks, can_run_out = max(prompt_blocks, response_blocks), pages < for_prompts + for_responses
         return cls(shards, groups, members, running, backend.page, blocks, top, segments, widths, can_run_out)
 
@@ -108,6 +111,20 @@ class Sizes(NamedTuple):
         table = table.reshape(-1, self.members)
         table = np.pad(table, ((0, self.shards * self.groups - len(table)), (0, 0)), constant_values=numbers.size)
         return table.reshape(self.groups, self.shards, self.members).swapaxes(0, 1).astype(np.int32)
+
+
+def _with_drafts(widths: tuple[Width, ...], policy: Policy, sampling: Sampling) -> tuple[Width, ...]:
+    """Unless the user has said how many, guesses fill only passes that are bound by reading the weights.
+
+    With experts there is no such pass, since more tokens read more of them.
+    """
+    if sampling.draft_tokens is not None:
+        return tuple(x._replace(drafts=sampling.draft_tokens) for x in widths)
+    most, free = 0 if policy.network.has_experts else policy.backend.drafts, policy.backend.fewest_slots
+    last_few = free // (1 + most)
+    if most and sampling.narrowings and 0 < last_few < widths[-1].slots:
+        widths += (widths[-1]._replace(slots=last_few),)
+    return tuple(x._replace(drafts=max(min(most, free // x.slots - 1), 0)) for x in widths)
 
 
 def _segmented(
@@ -144,13 +161,23 @@ def cache_tokens_in(policy: Policy, free_bytes: int) -> int:
     return pages * policy.backend.page * policy.layout.count("rows")
 
 
+def unquantized_tokens(policy: Policy, sampling: Sampling) -> int | None:
+    """The `cache_tokens` of a sampler without int8 that takes no more memory than this one."""
+    if not (sampling.int8 and sampling.cache_tokens):
+        return sampling.cache_tokens
+    narrow, wide, shards = policy.sampler(True), policy.sampler(False), policy.for_sampling.layout.count("rows")
+    size = sampling.cache_tokens // shards * token_bytes(narrow) + narrow.copy_bytes - wide.copy_bytes
+    return max(size // token_bytes(wide), 1) * shards
+
+
 def token_bytes(policy: Policy) -> int:
     """What one cached token takes on each device that holds a part of it."""
-    layout, numbers = policy.layout, 0
+    layout, total = policy.layout, 0
     for shape in policy.caches:
         heads = shape.stored_heads(layout)
-        numbers += 2 * heads // layout.count("heads", heads) * shape.head_width
-    return numbers * policy.activation_dtype.itemsize
+        one = shape.head_width + 4 if policy.int8 else shape.head_width * policy.activation_dtype.itemsize
+        total += 2 * heads // layout.count("heads", heads) * one
+    return total
 
 
 def _ceil(count: int, size: int) -> int:

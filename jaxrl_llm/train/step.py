@@ -1,6 +1,7 @@
 """A training step for users to call: the pure phases, and the programs that run them outside `jax.jit`."""
 
 import functools
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -34,6 +35,8 @@ from jaxrl_llm.runtime.refilling import refilled_in_program
 from jaxrl_llm.train.loop import steps
 from jaxrl_llm.train.model_sources import other_policies, read_sources
 from jaxrl_llm.types import Metrics, Params, Prompts
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, eq=False)
@@ -182,6 +185,8 @@ def make_step(
     algorithm = algorithm.holding(*scorer.models if scorer else ())
     models = other_policies(policy, algorithm, models or {})
     check_models(algorithm, policy, models)
+    if sampling.int8 and algorithm.lacks_correction:
+        _log.warning("Nothing corrects for the int8 sampler, which biases the gradient. Set importance_cap=2.")
     require(reward is not None or not algorithm.samples, "This algorithm samples, so it needs a reward. Give one.")
     temperature = sampling.temperature if algorithm.samples else 1.0
     actors = algorithm.strategy.actors if algorithm.strategy else {}
@@ -193,6 +198,6 @@ def _sized(step: Step) -> Step:
     """The step with a limit on its cache and on its activations, where it had none."""
     placed = step.runtime.placed
     free = step.policy.backend.memory - sizing.resident_bytes(step, placed)
-    cache_tokens = step.sampling.cache_tokens or cache_tokens_in(step.policy.for_sampling, free)
+    cache_tokens = step.sampling.cache_tokens or cache_tokens_in(step.policy.sampler(step.sampling.int8), free)
     activation_bytes = step.learner.microbatching.activation_bytes or sizing.activation_bytes(step, placed, free)
     return step.limited(cache_tokens, activation_bytes)

@@ -35,6 +35,14 @@ def test_qwen3_1_7b_on_one_h100(new_tokens, most_seconds):
 
 
 @large
+def test_the_int8_sampler_reads_its_integers_as_they_lie():
+    found = plan_at_full_size("Qwen/Qwen3-1.7B", "h100-1", 2048, int8_sampler=True)
+    assert found["sampler"]["host_loops"] == 0
+    assert found["sampler"]["cache_tokens"] > 900_000
+    assert found["estimate"]["sample_s"] < 48, "an ideal engine needs that long in bfloat16"
+
+
+@large
 @pytest.mark.parametrize(("topology", "changes"), [("h100-1", dict(lora__rank=32)), ("h100-8", dict(kl_coef=0.01))])
 def test_qwen3_8b_gathers_no_weights_in_a_token(topology, changes):
     found = plan_at_full_size("Qwen/Qwen3-8B", topology, 8192, **changes)

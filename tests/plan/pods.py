@@ -16,8 +16,8 @@ from jaxrl_llm.plan import footprint, programs
 from jaxrl_llm.plan.slices import Slice
 
 
-def lowered(name):
-    config = load_config(name, {"model.dtype": "bfloat16"})
+def lowered(name, *flags):
+    config = load_config(name, {"model.dtype": "bfloat16"} | dict.fromkeys(flags, True))
     target = Slice.named(config.mesh.topology)
     jax.config.update("jax_num_cpu_devices", target.chips)
     with mock.patch.dict(kernels.backends._BY_PLATFORM, cpu=kernels.TPU):
@@ -30,4 +30,4 @@ def lowered(name):
 
 
 if __name__ == "__main__":
-    print(json.dumps(lowered(sys.argv[1])))
+    print(json.dumps(lowered(*sys.argv[1:])))

@@ -51,6 +51,13 @@ def test_a_shipped_config_sizes_itself_to_fit_by_count_and_lowers_for_a_tpu(name
     assert min(found["kernel_calls"].values()) > 0
 
 
+@pytest.mark.repeated
+def test_the_int8_sampler_lowers_for_a_tpu():
+    command = [sys.executable, "-m", "tests.plan.pods", "qwen3_1_7b_v5e_8", "int8_sampler"]
+    found = json.loads(subprocess.check_output(command))
+    assert found["fits"] and found["kernel_calls"]["sampler"] > 0
+
+
 @pytest.mark.parametrize(
     ("name", "shape"),
     [("v5e-8", (2, 4)), ("v5litepod-16", (4, 4)), ("v4-8", (2, 2, 1)), ("v5p-64", (2, 4, 4)), ("v5p-256", (4, 4, 8))],
@@ -125,7 +132,7 @@ def test_a_tower_and_its_pixels_are_planned(seeing_folders):
     held = [Footprint(x).memory["always"]["optimiser state"] for x in (frozen, trained)]
     assert held[1] - held[0] == 2 * tower_bytes > 0
     assert trained.batch.images.pixels.size >= trained.prompts * 32 * 4 * 4 * 3, "a prompt may be all images"
-    assert programs.trace_update(trained).out_info.state.params[TOWER]
+    assert programs.trace_update(trained).out_info[0].state.params[TOWER]
 
 
 @pytest.mark.slow

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from jaxrl_llm import Sampling, kernels
-from jaxrl_llm.extras import EVICTIONS
+from jaxrl_llm.extras import EVICTIONS, SAMPLER_PASSES
 from jaxrl_llm.rollout import scheduler
 from jaxrl_llm.rollout.engine import Engine
 from jaxrl_llm.rollout.sizes import Sizes
@@ -28,7 +28,7 @@ def responses(rollout):
     return [rollout.tokens[at][: rollout.length[at]].tolist() for at in np.ndindex(rollout.length.shape)]
 
 
-@pytest.mark.cases(quick=["ample", "one_response", "mesh"], slow=["gpu", "tpu"])
+@pytest.mark.cases(quick=["ample", "one_response", "mesh", "drafts"], slow=["gpu", "tpu", "gpu_tail"])
 @pytest.mark.parametrize(
     ("backend", "devices", "settings"),
     [
@@ -37,6 +37,9 @@ def responses(rollout):
         pytest.param(tiny.SMALL_BLOCKS, 4, dict(cache_tokens=450), id="mesh"),
         pytest.param(tiny.GPU, 1, dict(cache_tokens=400, narrowings=2), id="gpu"),
         pytest.param(tiny.TPU, 1, dict(cache_tokens=250, slots=16), id="tpu"),
+        pytest.param(tiny.SMALL_BLOCKS, 4, dict(cache_tokens=450, draft_tokens=3), id="drafts"),
+        pytest.param(replace(tiny.GPU, fewest_slots=64), 1, dict(narrowings=1), id="gpu_tail"),
+        pytest.param(tiny.TPU, 1, dict(cache_tokens=250, slots=16, draft_tokens=2), id="tpu_drafts"),
     ],
 )
 def test_every_pool_gives_the_tokens_of_the_first_release(model, model_folder, backend, devices, settings):
@@ -46,6 +49,8 @@ def test_every_pool_gives_the_tokens_of_the_first_release(model, model_folder, b
     if "cache_tokens" in settings:
         assert rollout.extras[EVICTIONS].sum() > 0, "the pool must run out"
     rollout = jax.device_get(rollout)
+    if "draft_tokens" in settings or backend.fewest_slots == 64:
+        assert rollout.extras[SAMPLER_PASSES].sum() < rollout.length.sum(), "some guesses must be right"
     dense = jax.jit(tiny.dense_logprobs, static_argnums=(0, 3))(*model, replace(rollout, extras={}), 0.8)
     np.testing.assert_allclose(rollout.logprobs, np.where(rollout.exists, dense, 0), atol=1e-4)
 

@@ -1,4 +1,4 @@
-"""Refilling against static batches, ten times the prompts, and the update's memory with a large vocabulary.
+"""Refilling against static batches, ten times the prompts, padding, and the update's memory with a large vocabulary.
 
 python -m benchmarks.scaling
 
@@ -72,6 +72,29 @@ def more_prompts(policy: Policy, params: Params) -> None:
     )
 
 
+def padding(policy: Policy, params: Params) -> None:
+    """The training loop's step with a long prompt elsewhere in the file, and with a high limit on responses."""
+    rows = workloads.examples(workloads.WORKLOADS["dense"])[:4]
+    long_row = {"prompt": " long" * 3000, "answer": "0"}
+
+    def run(examples: list[Any], limit: int, stop_ids: tuple[int, ...] = ()) -> Callable[[], Any]:
+        step = make_step(policy, jrl.Sampling(GROUP_SIZE, limit, stop_ids=stop_ids))
+        state, batch = (
+            step.init(params, jax.random.key(0)),
+            jrl.data.Dataset(policy.tokenizer, examples).batch(range(4)),
+        )
+        return lambda: step(state, batch)[1]
+
+    plain, beside = medians(run(rows, 64), run([*rows, long_row], 64))
+    print(
+        f"With a prompt of 3,000 tokens in the file: {beside:.1f} s a step, not {plain:.1f} s ({beside / plain:.2f}x)."
+    )
+    early = tuple(range(0, policy.tokenizer.vocab_size, 48))  # These few layers would write on for ever.
+    runs = run(rows, 128, early), run(rows, 1280, early)
+    (low, high), (few, many) = medians(*runs), (int(x()["tokens/sampled"]) for x in runs)
+    print(f"Ten times the token limit: {high / low:.2f}x the time ({high:.1f} s) for {many / few:.2f}x the tokens.")
+
+
 def large_vocabulary(policy: Policy) -> None:
     policy = _resized(policy, vocab_size=150_000)
     step = make_step(policy, jrl.Sampling(GROUP_SIZE, 2048))
@@ -108,6 +131,7 @@ def main() -> None:
     policy, params = first_layers()
     refilling(policy, params)
     more_prompts(policy, params)
+    padding(policy, params)
     large_vocabulary(policy)
 
 

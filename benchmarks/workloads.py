@@ -6,6 +6,7 @@ Each side imports this module in its own environment, so it uses the standard li
 import itertools
 import json
 import os
+import random
 import re
 import zlib
 from dataclasses import dataclass
@@ -37,7 +38,7 @@ class Workload:
     max_new_tokens: int
     timed_steps: int
     dtypes: tuple[str, ...]
-    source: Literal["gsm8k", "xquad"]
+    source: Literal["gsm8k", "xquad", "easy_and_hard"]
     scoring: Literal["checksum", "correctness"]
 
     @property
@@ -54,7 +55,8 @@ WORKLOADS = {
     for workload in (
         Workload("dense", 4, 8, 64, 3, ("float32", "bfloat16"), "gsm8k", "checksum"),
         Workload("long_prompt", 2, 16, 32, 2, ("float32",), "xquad", "checksum"),
-        Workload("natural", 8, 8, 256, 2, ("float32",), "gsm8k", "correctness"),
+        Workload("sampling_only", 8, 8, 256, 2, ("float32",), "gsm8k", "correctness"),
+        Workload("natural", 8, 8, 256, 2, ("float32",), "easy_and_hard", "correctness"),
     )
 }
 
@@ -62,7 +64,7 @@ WORKLOADS = {
 def examples(workload: Workload) -> list[Example]:
     """The prompts of all the workload's steps, in the order in which they are trained on."""
     count = workload.steps * workload.prompts_per_step
-    rows = _gsm8k(count) if workload.source == "gsm8k" else _xquad(count)
+    rows = {"gsm8k": _gsm8k, "xquad": _xquad, "easy_and_hard": _easy_and_hard}[workload.source](count)
     if len(rows) != count:
         raise ValueError(f"Workload {workload.name} needs {count} rows of {workload.source}, but found {len(rows)}.")
     return rows
@@ -92,6 +94,16 @@ def _gsm8k(count: int) -> list[Example]:
     with _data_file("gsm8k/train.jsonl").open(encoding="utf-8") as lines:
         rows = [json.loads(line) for line in itertools.islice(lines, count)]
     return [_example(row["question"], row["answer"].rpartition("####")[2].strip()) for row in rows]
+
+
+def _easy_and_hard(count: int) -> list[Example]:
+    """GSM8K's questions, which the model seldom solves, in turn with problems of one step, which it often does."""
+    rng, rows = random.Random(0), _gsm8k(count)
+    for index in range(1, count, 2):
+        first, more = rng.randint(3, 20), rng.randint(2, 9)
+        question = f"A shelf holds {first} books, and {more} more are put on it. How many books are on the shelf now?"
+        rows[index] = _example(question, str(first + more))
+    return rows
 
 
 def _xquad(count: int) -> list[Example]:

@@ -38,7 +38,7 @@ COMMON: dict[str, Any] = dict(
     report_to="none",
     disable_tqdm=True,
 )
-MICROBATCH_ROWS = {"dense": 8, "long_prompt": 2, "natural": 4}
+MICROBATCH_ROWS = {"dense": 8, "long_prompt": 2, "sampling_only": 4, "natural": 4}
 
 
 class Stopwatch(TrainerCallback):

@@ -33,6 +33,7 @@ SETTINGS = {
     "dense": Settings(logprob_chunk=64),
     # A padded microbatch holds at least one group, which here exceeds 24 GB even with rematerialisation.
     "long_prompt": Settings(packed_tokens=544),
+    "sampling_only": Settings(packed_tokens=544),
     "natural": Settings(packed_tokens=544),
 }
 

@@ -5,6 +5,7 @@ import collections
 import copy
 import functools
 import hashlib
+import itertools
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -14,7 +15,7 @@ import jax
 import numpy as np
 
 from jaxrl_llm.data.caching import cached, derived_key, digest
-from jaxrl_llm.data.disk_list import View
+from jaxrl_llm.data.disk_list import View, spool
 from jaxrl_llm.data.examples import Example, Share, each_example
 from jaxrl_llm.data.formatting import Encoded, Formatting, encode_example, within_limits
 from jaxrl_llm.data.image_formats import Placed
@@ -38,15 +39,13 @@ class _Survey:
         self.parts: dict[Share | None, array.array] = {}
         self.fingerprint = ""
 
-    @classmethod
-    def after(cls, rows: Iterable[Encoded]) -> Iterator[Any]:
-        """The rows, and last their survey."""
-        survey, whole = cls(), hashlib.sha256()
+    def of(self, rows: Iterable[Encoded]) -> Iterator[Encoded]:
+        """Passes the rows on, and is complete after the last."""
+        whole = hashlib.sha256()
         for row in rows:
-            whole.update(survey.add(row))
+            whole.update(self.add(row))
             yield row
-        survey.fingerprint = whole.hexdigest()
-        yield survey
+        self.fingerprint = whole.hexdigest()
 
     def add(self, row: Encoded) -> bytes:
         """Takes a row in, and returns all that training reads of it."""
@@ -84,15 +83,18 @@ class Dataset:
         formatting: Formatting | None = None,
         responses: bool = False,
     ) -> None:
-        formatting = formatting or Formatting()
+        formatting, self._survey = formatting or Formatting(), _Survey()
         self.tokenizer = tokenizer
         self._encode = functools.partial(encode_example, tokenizer, formatting=formatting, responses=responses)
         encoded = within_limits(tokenizer, each_example(examples), formatting, responses)
-        key = derived_key(examples)
-        stored = cached(key and digest(key, tokenizer.identity, formatting, responses), _Survey.after(encoded))
-        rows: View[Encoded] = stored[:-1]
+        rows: View[Encoded]
+        if key := derived_key(examples):
+            key = digest(key, tokenizer.identity, formatting, responses)
+            stored: View[Any] = cached(key, itertools.chain(self._survey.of(encoded), [self._survey]))
+            rows, self._survey = stored[:-1], stored[-1]
+        else:
+            rows = spool(self._survey.of(encoded))
         self._rows = rows
-        self._survey: _Survey = stored[-1]
         require(bool(rows), "There are no examples. Give at least one.")
         self.examples: Sequence[Example] = View(lambda place: rows[place].example, range(len(rows)))
         sizes = self._survey.sizes

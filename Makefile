@@ -49,11 +49,12 @@ lint: install
 # The tests' models are tiny, so optimising their machine code takes longer than it saves. XLA stops at a flag that it
 # does not know, so each is tried first.
 QUICK_XLA := backend_optimization_level=0 llvm_disable_expensive_passes=true cpu_use_fusion_emitters=false cpu_parallel_codegen_split_count=1
-known_to_xla = $(shell XLA_FLAGS=$(1) JAX_PLATFORMS=cpu $(BIN)/python -c 'import jax; jax.devices()' 2>/dev/null && echo $(1))
+known_to_xla = $(shell XLA_FLAGS=$(1) JAX_PLATFORMS=cpu $(2)/bin/python -c 'import jax; jax.devices()' 2>/dev/null && echo $(1))
+quick_pytest = XLA_FLAGS='$(strip $(foreach flag,$(QUICK_XLA),$(call known_to_xla,--xla_$(flag),$(1))))' $(1)/bin/pytest
 TESTS ?= tests
 
-pytest = XLA_FLAGS='$(strip $(foreach flag,$(QUICK_XLA),$(call known_to_xla,--xla_$(flag))))' $(BIN)/pytest --numprocesses 2 \
-  --dist loadfile --ignore tests/parity --ignore tests/gpu --ignore tests/tpu --ignore tests/soak
+pytest = $(call quick_pytest,$(VENV)) --numprocesses 2 --dist loadfile \
+  --ignore tests/parity --ignore tests/gpu --ignore tests/tpu --ignore tests/soak
 
 # tests/tiers.py says which tests are quick, slow and repeated. ALL=1 runs all three.
 test: lint
@@ -64,9 +65,9 @@ test-slow: install
 
 # The endpoint's tests are skipped unless llama.cpp's llama-server is on the PATH.
 parity: $(PARITY_VENV)/.installed
-	$(PARITY_VENV)/bin/pytest tests/parity
+	$(call quick_pytest,$(PARITY_VENV)) tests/parity
 
-# Needs no GPU. ALL=1 adds longer responses, and the 8B and 30B models.
+# Needs no GPU. ALL=1 adds the whole 1.7B model, of which two layers stand in for it, and the 8B and 30B ones.
 gpu-compile: $(GPU_VENV)/.installed
 	$(GPU_VENV)/bin/pytest -rP tests/gpu
 

@@ -66,6 +66,12 @@ def seeing_folders(tmp_path_factory):
     return {kind: tiny.write_seeing(tmp_path_factory.mktemp(kind), kind) for kind in tiny.SEEING}
 
 
+@pytest.fixture(autouse=True)
+def default_log_level():
+    """A command lowers it, and later tests would then see messages that depend on their order."""
+    logging.getLogger("jaxrl_llm").setLevel(logging.WARNING)
+
+
 @pytest.fixture
 def command(capsys):
     """Runs the command line in this process."""

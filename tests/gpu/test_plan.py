@@ -3,10 +3,12 @@
 `make gpu-compile` runs these; ALL=1 adds the slowest.
 """
 
+import json
 import os
 
 import pytest
 
+from jaxrl_llm.plan import shapes
 from tests.gpu.test_kernels import pytestmark  # noqa: F401
 from tests.tpu.test_plan import only_config, plan
 
@@ -20,10 +22,18 @@ def plan_at_full_size(model, topology, new_tokens, **changes):
     return found
 
 
-@pytest.mark.parametrize(
-    ("new_tokens", "most_seconds"),
-    [(2048, 72), pytest.param(4096, 285, marks=large), pytest.param(8192, 1125, marks=large)],
-)
+def test_two_layers_of_qwen3_1_7b_with_the_whole_models_cache(tmp_path):
+    """The whole model takes the compiler six minutes. Its layers are alike, so a copy or a loop in one shows here."""
+    (tmp_path / "config.json").write_text(json.dumps(shapes.KNOWN["Qwen/Qwen3-1.7B"] | {"num_hidden_layers": 2}))
+    found = plan_at_full_size(tmp_path, "h100-1", 2048, speed__cache_tokens=462_592)
+    estimate = found["estimate"]
+    assert found["sampler"]["host_loops"] == 0
+    assert 6.78 / 1.5 <= estimate["sample_s"] <= 6.78, "two layers' and the head's share of the 72 s below"
+    assert 1 <= estimate["update_flops"] / estimate["needed_update_flops"] <= 1.3
+
+
+@large
+@pytest.mark.parametrize(("new_tokens", "most_seconds"), [(2048, 72), (4096, 285), (8192, 1125)])
 def test_qwen3_1_7b_on_one_h100(new_tokens, most_seconds):
     found = plan_at_full_size("Qwen/Qwen3-1.7B", "h100-1", new_tokens)
     memory, estimate = found["memory"], found["estimate"]

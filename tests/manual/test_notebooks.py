@@ -22,7 +22,7 @@ def test_train(one_layer, capsys):
     assert Path("report.html").exists() and Path("runs/notebook-export/model.safetensors").exists()
 
 
-@pytest.mark.slow
+@pytest.mark.repeated
 def test_own_algorithm(one_layer):
     curves = run("own_algorithm", MODEL=one_layer, STEPS=2, SEEDS=2)["curves"]
     assert [np.isfinite(x).all() and x.shape for x in curves.values()] == [(2, 2)] * 2
@@ -35,7 +35,7 @@ def test_agent(one_layer):
     assert not names["dataset"].examples[0].responses and not all(names["shown"][0].responses[0].content.written)
 
 
-@pytest.mark.slow
+@pytest.mark.repeated
 def test_rlhf(one_layer, capsys):
     run("rlhf", MODEL=one_layer, STEPS=2, PROMPTS=4)
     assert "best_of_4" in capsys.readouterr().out

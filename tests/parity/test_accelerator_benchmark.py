@@ -5,6 +5,8 @@ import re
 import subprocess
 import sys
 
+import pytest
+
 from benchmarks.accelerator.workload import WORKLOADS
 from jaxrl_llm.plan.shapes import KNOWN
 
@@ -15,6 +17,7 @@ def run(*flags):
     return subprocess.run(command, env=os.environ | quick, capture_output=True, text=True)
 
 
+@pytest.mark.repeated
 def test_both_sides_sample_the_forced_lengths_and_all_checks_hold():
     done, lengths = run("--minutes=20"), WORKLOADS["tiny"].lengths()
     assert done.returncode == 0, done.stdout + done.stderr[-3000:]

@@ -39,7 +39,7 @@ def test_a_shipped_config_has_its_models_shape_and_names_its_slice(name):
     assert sum(jax.ShapeDtypeStruct(weight.shape, "float32").size for weight in weights) == POD_CONFIGS[name]
 
 
-@pytest.mark.cases(slow=["qwen3_1_7b_v5e_8", "qwen3_30b_a3b_v5p_64"])
+@pytest.mark.cases(slow=["qwen3_30b_a3b_v5p_64"])
 @pytest.mark.parametrize("name", POD_CONFIGS)
 def test_a_shipped_config_sizes_itself_to_fit_by_count_and_lowers_for_a_tpu(name):
     config, defaults = load_config(name), load_config("grpo")

@@ -77,8 +77,8 @@ def padding(policy: Policy, params: Params) -> None:
     rows = workloads.examples(workloads.WORKLOADS["dense"])[:4]
     long_row = {"prompt": " long" * 3000, "answer": "0"}
 
-    def run(examples: list[Any], limit: int, stop_ids: tuple[int, ...] = ()) -> Callable[[], Any]:
-        step = make_step(policy, jrl.Sampling(GROUP_SIZE, limit, stop_ids=stop_ids))
+    def run(examples: list[Any], limit: int, **sampling: Any) -> Callable[[], Any]:
+        step = make_step(policy, jrl.Sampling(GROUP_SIZE, limit, **sampling))
         state, batch = (
             step.init(params, jax.random.key(0)),
             jrl.data.Dataset(policy.tokenizer, examples).batch(range(4)),
@@ -89,8 +89,9 @@ def padding(policy: Policy, params: Params) -> None:
     print(
         f"With a prompt of 3,000 tokens in the file: {beside:.1f} s a step, not {plain:.1f} s ({beside / plain:.2f}x)."
     )
-    early = tuple(range(0, policy.tokenizer.vocab_size, 48))  # These few layers would write on for ever.
-    runs = run(rows, 128, early), run(rows, 1280, early)
+    # All tokens are then about equally likely, and one in 48 ends a response.
+    ending = dict(temperature=100.0, stop_ids=range(0, policy.tokenizer.vocab_size, 48))
+    runs = run(rows, 64, **ending), run(rows, 640, **ending)
     (low, high), (few, many) = medians(*runs), (int(x()["tokens/sampled"]) for x in runs)
     print(f"Ten times the token limit: {high / low:.2f}x the time ({high:.1f} s) for {many / few:.2f}x the tokens.")
 

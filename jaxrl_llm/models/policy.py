@@ -109,8 +109,13 @@ class Policy:
 
     def cast_dtype(self, keys: trees.Keys) -> jnp.dtype:
         """The type that `cast` gives to a weight."""
-        is_matrix = len(self._weights[keys].shape) > 1 and keys[0] not in self._heads
-        return jnp.dtype(jnp.int8 if self._is_quantized(keys) else self.dtype if is_matrix else jnp.float32)
+        if self._is_quantized(keys):
+            return jnp.dtype(jnp.int8)
+        return self.dtype if self._is_narrowed(keys) else jnp.dtype(jnp.float32)
+
+    def _is_narrowed(self, keys: trees.Keys) -> bool:
+        """Matrices are multiplied in `dtype`, but for those of the value and score heads."""
+        return len(self._weights[keys].shape) > 1 and keys[0] not in self._heads
 
     def on(self, mesh: Mesh) -> "Policy":
         """The same model on other devices of the same kind."""
@@ -242,11 +247,7 @@ class Policy:
 
     def narrowed(self, params: Params) -> Params:
         """All or some of the weights, in the types that they are multiplied in."""
-
-        def narrow(keys: trees.Keys, x: Array) -> Array:
-            return x.astype(self.dtype) if len(self._weights[keys].shape) > 1 and keys[0] not in self._heads else x
-
-        return trees.map_leaves(narrow, params)
+        return trees.map_leaves(lambda keys, x: x.astype(self.dtype) if self._is_narrowed(keys) else x, params)
 
     def cast(self, params: Params) -> Params:
         """The weights as `hidden` and `head` take them. Call it outside loops, so that the work is done once."""

@@ -17,13 +17,8 @@ found = {d.name.lower().replace("_", "-"): d.version for d in importlib.metadata
 print(json.dumps({"python": platform.python_version(), **found}))
 """
 
-# Every side allocates large buffers afresh all the time. Huge pages, and keeping freed memory, cut the page faults.
-_MALLOC = dict(hugetlb=1, mmap_max=0, trim_threshold=2**36, arena_max=1)
-VARIABLES = {
-    "GLIBC_TUNABLES": ":".join(f"glibc.malloc.{name}={value}" for name, value in _MALLOC.items()),
-    "JAX_PLATFORMS": "cpu",
-    "HF_HUB_DISABLE_TELEMETRY": "1",
-}
+_ALLOCATOR_VARIABLES = ("GLIBC_TUNABLES", "MALLOC_")
+VARIABLES = {"JAX_PLATFORMS": "cpu", "HF_HUB_DISABLE_TELEMETRY": "1"}
 
 
 @dataclass(frozen=True)
@@ -47,8 +42,9 @@ SIDES = {
 
 
 def variables() -> dict[str, str]:
-    """The process environment of every side."""
-    return {**os.environ, **VARIABLES}
+    """The process environment of every side. Each gets the default allocator, as its users do."""
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith(_ALLOCATOR_VARIABLES)}
+    return inherited | VARIABLES
 
 
 def interpreter(side: Side) -> str:

@@ -27,8 +27,9 @@ class Turn(NamedTuple):
     steps: int
 
 
-def turns(workload: Workload, sides: list[str], warm_peers: bool) -> list[Turn]:
-    planned = [Turn(side, cache, workload.steps) for side, cache in ORDER]
+def turns(workload: Workload, sides: list[str], warm_peers: bool, most_timed: int | None = None) -> list[Turn]:
+    steps = workload.steps if most_timed is None else min(workload.steps, 1 + most_timed)
+    planned = [Turn(side, cache, steps) for side, cache in ORDER]
     if warm_peers:
         planned.append(Turn("tunix", "warm", 1))
     return [turn for turn in planned if turn.side in sides]
@@ -41,6 +42,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--sides", nargs="+", choices=SIDES, default=list(SIDES))
     parser.add_argument("--output", type=Path, default=BENCH / "results.json", help="saved after every side")
     parser.add_argument("--warm-peers", action="store_true", help="also time Tunix's first step with a warm cache")
+    parser.add_argument("--timed-steps", type=int, choices=(1, 2, 3), help="the most that a turn has after its first")
     args = parser.parse_args()
     args.dtype = args.dtype or ["float32", *(["bfloat16"] if machine()["bfloat16_instructions"] else [])]
     args.cases = [
@@ -112,7 +114,7 @@ def main() -> int:
     print(f"Each side's output goes to {logs}", file=sys.stderr)
     for workload, dtype in args.cases:
         with tempfile.TemporaryDirectory(prefix="cache-", dir=BENCH) as caches:
-            for turn in turns(workload, args.sides, args.warm_peers):
+            for turn in turns(workload, args.sides, args.warm_peers, args.timed_steps):
                 print(f"{workload.name}, {dtype}: {turn.side}, {turn.cache}", file=sys.stderr)
                 if turn.side in not_installed:
                     outcome = {"error": not_installed[turn.side], "steps": []}

@@ -25,11 +25,16 @@ class Turn(NamedTuple):
     side: str
     cache: str
     steps: int
+    untimed: int = 1
+    """So many of the first steps pay for compilation."""
 
 
-def turns(workload: Workload, sides: list[str], warm_peers: bool, most_timed: int | None = None) -> list[Turn]:
-    steps = workload.steps if most_timed is None else min(workload.steps, 1 + most_timed)
-    planned = [Turn(side, cache, steps) for side, cache in ORDER]
+# One timed step of each side. TRL compiles nothing, and its first step is no slower than its later ones.
+BRIEF = (Turn("ours", "cold", 2), Turn("trl", "cold", 1, untimed=0), Turn("tunix", "cold", 2))
+
+
+def turns(workload: Workload, sides: list[str], warm_peers: bool, brief: bool) -> list[Turn]:
+    planned = list(BRIEF) if brief else [Turn(side, cache, workload.steps) for side, cache in ORDER]
     if warm_peers:
         planned.append(Turn("tunix", "warm", 1))
     return [turn for turn in planned if turn.side in sides]
@@ -42,7 +47,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--sides", nargs="+", choices=SIDES, default=list(SIDES))
     parser.add_argument("--output", type=Path, default=BENCH / "results.json", help="saved after every side")
     parser.add_argument("--warm-peers", action="store_true", help="also time Tunix's first step with a warm cache")
-    parser.add_argument("--timed-steps", type=int, choices=(1, 2, 3), help="the most that a turn has after its first")
+    parser.add_argument("--brief", action="store_true", help="time only one step of each side")
     args = parser.parse_args()
     args.dtype = args.dtype or ["float32", *(["bfloat16"] if machine()["bfloat16_instructions"] else [])]
     args.cases = [
@@ -114,7 +119,7 @@ def main() -> int:
     print(f"Each side's output goes to {logs}", file=sys.stderr)
     for workload, dtype in args.cases:
         with tempfile.TemporaryDirectory(prefix="cache-", dir=BENCH) as caches:
-            for turn in turns(workload, args.sides, args.warm_peers, args.timed_steps):
+            for turn in turns(workload, args.sides, args.warm_peers, args.brief):
                 print(f"{workload.name}, {dtype}: {turn.side}, {turn.cache}", file=sys.stderr)
                 if turn.side in not_installed:
                     outcome = {"error": not_installed[turn.side], "steps": []}
@@ -123,7 +128,7 @@ def main() -> int:
                 if outcome["error"]:
                     print(f"  failed: {outcome['error']}", file=sys.stderr)
                 case = {"workload": workload.name, "dtype": dtype, "side": turn.side, "cache": turn.cache}
-                results["runs"].append({**case, **outcome})
+                results["runs"].append({**case, **outcome, "untimed": turn.untimed})
                 save(results, args.output)
     print(table.markdown(results))
     return int(any(run["error"] for run in results["runs"]))

@@ -84,8 +84,8 @@ def _details(runs: list[Run], matmul_gflops: float | None) -> tuple[str, ...]:
 
 
 def _timed(runs: list[Run], field: str = "seconds") -> list[float]:
-    """The field's values in every step but each run's first."""
-    return [step[field] for run in runs for step in run["steps"][1:] if field in step]
+    """The field's values in every step but those that pay for compilation."""
+    return [step[field] for run in runs for step in run["steps"][run.get("untimed", 1) :] if field in step]
 
 
 def _median(runs: list[Run], field: str) -> float | None:

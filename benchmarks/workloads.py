@@ -53,7 +53,7 @@ class Workload:
 WORKLOADS = {
     workload.name: workload
     for workload in (
-        Workload("dense", 4, 8, 64, 3, ("float32", "bfloat16"), "gsm8k", "checksum"),
+        Workload("dense", 4, 8, 64, 2, ("float32", "bfloat16"), "gsm8k", "checksum"),
         Workload("long_prompt", 2, 16, 32, 2, ("float32",), "xquad", "checksum"),
         Workload("sampling_only", 8, 8, 256, 2, ("float32",), "gsm8k", "correctness"),
         Workload("natural", 8, 8, 256, 2, ("float32",), "easy_and_hard", "correctness"),

@@ -11,10 +11,11 @@ from flax import nnx
 from jax import Array
 from jaxtyping import Int
 
-from jaxrl_llm.errors import require
+from jaxrl_llm.errors import UserError
 from jaxrl_llm.kernels import packed_attention
-from jaxrl_llm.models import layers, summing, trees
-from jaxrl_llm.models.config import DecoderConfig, LayerKind
+from jaxrl_llm.models import layers, modules, summing, trees
+from jaxrl_llm.models.config import DecoderConfig
+from jaxrl_llm.models.kinds import LayerKind
 from jaxrl_llm.models.lora import LoRA, adapted, is_adapter
 from jaxrl_llm.models.network import CacheShape, Hidden, Pass, Weight
 from jaxrl_llm.models.rope import Rotation
@@ -22,7 +23,7 @@ from jaxrl_llm.types import Params
 
 REMAT_POLICIES: dict[str, tuple[str, ...] | None] = {
     "none": None,
-    "keep_products": (packed_attention.SAVED_NAME, layers.SAVED_NAME),
+    "keep_products": (packed_attention.SAVED_NAME, modules.SAVED_NAME),
     "keep_attention": (packed_attention.SAVED_NAME,),
     "full": (),
 }
@@ -51,7 +52,12 @@ class Decoder:
 
     def __post_init__(self) -> None:
         missing = set(self.lora.targets) - set(adapted(self.weights)) if self.lora else set()
-        require(not missing, f"LoRA cannot adapt {sorted(missing)}: in this model only experts have them. Remove them.")
+        if missing:
+            adaptable = adapted(replace(self, lora=LoRA()).weights)
+            raise UserError(
+                f"LoRA cannot adapt {sorted(missing)}: this model lacks them, or only experts have them. "
+                f"Choose among {adaptable}."
+            )
 
     @functools.cached_property
     def _modules(self) -> dict[LayerKind, tuple[Any, nnx.State]]:
@@ -64,7 +70,7 @@ class Decoder:
     def weights(self) -> Params:
         config = self.config
         described = {
-            kind: nnx.to_pure_dict(state, lambda x: Weight(x.get_value().shape, x.logical_axes, use=x.use))
+            kind: nnx.to_pure_dict(state, lambda x: Weight(x.get_value().shape, x.logical_axes, x.trained, x.use))
             for kind, (_, state) in self._modules.items()
         }
         table = {"weight": Weight((config.vocab_size, config.width), ("vocab", "embed"), use=0)}
@@ -74,7 +80,7 @@ class Decoder:
             "norm": {"weight": Weight((config.width,))},
         }
         whole = {"model": trunk} if config.tied_embeddings else {"model": trunk, "lm_head": table}
-        return trees.map_leaves(lambda keys, x: replace(x, trained=not self.lora or is_adapter(keys)), whole)
+        return trees.map_leaves(lambda keys, x: replace(x, trained=is_adapter(keys) if self.lora else x.trained), whole)
 
     @property
     def head(self) -> tuple[str, ...]:
@@ -82,7 +88,11 @@ class Decoder:
 
     @property
     def logit_softcap(self) -> float | None:
-        return self.config.logit_softcap
+        return self.config.trunk.logit_softcap
+
+    @property
+    def logit_scale(self) -> float:
+        return self.config.trunk.logit_scale
 
     @property
     def has_experts(self) -> bool:
@@ -90,8 +100,7 @@ class Decoder:
 
     @property
     def caches(self) -> list[CacheShape]:
-        config = self.config
-        return [CacheShape(config.heads, config.kv_heads, config.head_width)] * len(config.layers)
+        return [CacheShape(x.mixer.heads, x.mixer.kv_heads, x.mixer.head_width) for x in self.config.layers]
 
     def arrange(self, params: Params, scan: bool) -> Params:
         """Stacks the layers that are scanned together, under the number of the first."""
@@ -104,7 +113,9 @@ class Decoder:
     def hidden(self, weights: Params, tokens: Int[Array, "R L"], caches: Sequence[Any], context: Pass) -> Hidden:
         config, trunk = self.config, weights["model"]
         x = context.lay_out(trunk["embed_tokens"]["weight"][tokens].astype(jnp.float32))
-        x, view, positions = x * config.width**0.5 if config.gemma else x, context.view, context.positions
+        if config.trunk.embedding_scale != 1:
+            x *= config.trunk.embedding_scale
+        view, positions = context.view, context.positions
         if view is not None and view.is_image is not None and view.features is not None:
             x = context.lay_out(jnp.where(view.is_image[..., None], view.features, x))
         x = x.astype(context.activation_dtype)
@@ -113,10 +124,10 @@ class Decoder:
         sparse = [number for number, kind in enumerate(config.layers) if kind.mixture]
         watched = jnp.asarray(sparse)[context.positions % len(sparse)] if sparse else None
         routes = jnp.zeros(tokens.shape, jnp.float32) if sparse else None
-        spectra = dict.fromkeys(kind.rope_frequencies for kind in config.layers)
-        rotations = {frequencies: Rotation.at(positions, frequencies) for frequencies in spectra}
+        ropes = dict.fromkeys(kind.mixer.rope for kind in config.layers)
+        rotations = {rope: Rotation.at(positions, rope.frequencies, rope.amplitude) if rope else None for rope in ropes}
         functions = {
-            kind: self._layer(kind, context, rotations[kind.rope_frequencies]) for kind in dict.fromkeys(config.layers)
+            kind: self._layer(kind, context, rotations[kind.mixer.rope]) for kind in dict.fromkeys(config.layers)
         }
 
         updated = list(caches)
@@ -147,16 +158,16 @@ class Decoder:
                     carry, _ = jax.lax.scan(functools.partial(one_period, run), carry, (parts, jnp.arange(run.repeats)))
         x, routes, tapped = carry
         x = summing.seed(x, tapped, jax.lax.stop_gradient(sums)) if sums else x
-        return Hidden(layers.rms_norm(config, x, trunk["norm"]["weight"]), updated, routes)
+        return Hidden(modules.rms_norm(config, x, trunk["norm"]["weight"]), updated, routes)
 
-    def _layer(self, kind: LayerKind, context: Pass, rotate: Rotation) -> Callable[..., Any]:
+    def _layer(self, kind: LayerKind, context: Pass, rotate: Rotation | None) -> Callable[..., Any]:
         graph, kept = self._modules[kind][0], REMAT_POLICIES[context.remat]
         if kept is None and context.activation_dtype != jnp.float32:
             # Norms, RoPE and gates would be kept in float32, and cost less to compute again than to read.
             kept = REMAT_POLICIES["keep_products"]
 
         def apply(weights: Params, x: Array, cache: Any) -> tuple[Array, Any, Array | None]:
-            return nnx.merge(graph, weights)(x, layers.Place(context, rotate, cache))
+            return nnx.merge(graph, weights)(x, context, rotate, cache)
 
         # Under jit, unrolled layers of one kind are traced once for all.
         if kept is None:

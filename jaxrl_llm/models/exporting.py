@@ -17,7 +17,7 @@ from jaxrl_llm.data.json_files import read_json
 from jaxrl_llm.errors import UserError, require
 from jaxrl_llm.models import adapters, folders, heads, lora, trees
 from jaxrl_llm.models.decoder import Decoder
-from jaxrl_llm.models.families import FAMILIES, SEEING, Seeing, text_config
+from jaxrl_llm.models.families import FAMILIES, SEEING, Seeing, read_settings, text_config
 from jaxrl_llm.models.policy import Policy
 from jaxrl_llm.models.rope import rope_keys
 from jaxrl_llm.parallel import hosts
@@ -196,7 +196,8 @@ def _write_config(path: Path, dtype: jnp.dtype, policy: Policy) -> None:
         both |= {key: config[key] | both | padding for key in ("text_config", "vision_config") if config.get(key)}
     else:
         config = text_config(config)
-        both |= rope_keys(config)
+        settings = read_settings(config, str(policy.folder))
+        both |= rope_keys(settings, settings.family.rope_by_layer_type)
         config.pop("rope_scaling", None)
     if "num_local_experts" in config:
         both["num_experts"] = config["num_local_experts"]

@@ -21,7 +21,7 @@ from jaxrl_llm.models import folders, heads, trees
 from jaxrl_llm.models.adapters import CONFIG_FILE, Adapter
 from jaxrl_llm.models.config import DecoderConfig
 from jaxrl_llm.models.decoder import Decoder
-from jaxrl_llm.models.families import text_config
+from jaxrl_llm.models.families import read_settings, text_config
 from jaxrl_llm.models.lora import LoRA, is_adapter
 from jaxrl_llm.models.policy import VALUE_HEAD, Policy
 from jaxrl_llm.models.towers import make_tower
@@ -128,7 +128,12 @@ def folder_reader(policy: Policy, name: str | Path, seed: int = 0) -> Callable[[
     if adapter := Adapter.at(folder, name):
         folder, factors = folders.fetch(adapter.base, patterns), adapter.factors()
     files = folders.weight_files(folder, name)
-    given = heads.read(folders.read_config(policy.folder, name), None) if policy.folder else None
+    given = None
+    if policy.folder:
+        config = folders.read_config(policy.folder, name)
+        given, settings = heads.read(config, None), read_settings(config, str(name))
+        unused = settings.family.unused(settings)
+        files = {key: place for key, place in files.items() if not key.startswith(unused)}
     has = {VALUE_HEAD: f"{VALUE_HEAD}.weight" in files, heads.SCORE: given, heads.GATE: given and given.gate}
     stored = trees.select(lambda keys: not is_adapter(keys) and bool(has.get(keys[0], True)), policy.abstract_params)
     wanted = {key for keys, like in trees.flatten(stored).items() for key in folders.stored_names(keys, like.shape)}

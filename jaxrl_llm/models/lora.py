@@ -6,7 +6,8 @@ from jaxrl_llm.errors import require, unknown
 from jaxrl_llm.models import trees
 from jaxrl_llm.types import Params
 
-TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
+TARGETS: tuple[str, ...] = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
+TARGETS += ("qkv_proj", "gate_up_proj", "input_linear", "output_linear")  # Of the families with fused matrices.
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class LoRA:
     alpha: float = 32.0
     """Scales the addition, by alpha / rank."""
     targets: tuple[str, ...] = ()
-    """The projections to adapt; by default all of attention and of dense MLPs. Experts are never adapted."""
+    """The projections to adapt; by default all of attention and of dense MLPs. Routed experts are never adapted."""
 
     def __post_init__(self) -> None:
         require(self.rank >= 1, f"lora.rank must be at least 1, but it is {self.rank}.")

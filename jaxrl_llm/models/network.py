@@ -96,6 +96,9 @@ class Network(Protocol):
     def logit_softcap(self) -> float | None: ...
 
     @property
+    def logit_scale(self) -> float: ...
+
+    @property
     def has_experts(self) -> bool: ...
 
     @property

@@ -104,7 +104,7 @@ class Policy:
 
     def _is_quantized(self, keys: trees.Keys) -> bool:
         """A decoder's projections are. Its tables, adapters, routers and experts keep their type."""
-        is_projection = keys[0] != TOWER and str(keys[-2:][0]).endswith("_proj") and len(self._weights[keys].shape) == 2
+        is_projection = keys[0] != TOWER and keys[-2:][0] in lora.TARGETS and len(self._weights[keys].shape) == 2
         return self.int8 and isinstance(self.network, Decoder) and is_projection
 
     def cast_dtype(self, keys: trees.Keys) -> jnp.dtype:
@@ -297,7 +297,8 @@ class Policy:
     def logits(self, head: Params, hidden: Float[Array, "R L D"], temperature: float = 1.0) -> Float[Array, "R L V"]:
         """Float32 logits over the temperature (unscaled for 0, which is greedy); -inf for ids the tokenizer lacks."""
         require(not self.scores, "This is a reward model, which writes no text. Use it as reward_model('NAME').")
-        logits = soft_cap(project(hidden, head[0]), self.network.logit_softcap) / (temperature or 1.0)
+        logits = soft_cap(project(hidden, head[0]), self.network.logit_softcap)
+        logits /= (temperature or 1.0) / self.network.logit_scale
         if self.tokenizer.vocab_size < self.vocab_size:
             logits = jnp.where(jnp.arange(self.vocab_size) < self.tokenizer.vocab_size, logits, -jnp.inf)
         return self.layout.constrain(logits, "rows", "sequence", "vocab")

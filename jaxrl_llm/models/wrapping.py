@@ -72,6 +72,7 @@ class _Wrapped:
     weights: Params
     head: trees.Keys
     logit_softcap = None
+    logit_scale = 1.0
     has_experts = False
 
     @functools.cached_property

@@ -69,7 +69,12 @@ def test_both_config_schemas_give_the_same_model():
     ("changes", "message"),
     [
         (dict(model_type="gpt2"), "unsupported type 'gpt2'"),
-        (dict(rope_scaling={"type": "yarn", "factor": 2}), "RoPE type 'yarn'"),
+        (dict(rope_scaling={"type": "dynamic", "factor": 2}), "RoPE type 'dynamic'"),
+        (dict(rope_scaling={"type": "longrope"}), "lack 'short_factor'"),
+        (dict(model_type="phi3", rope_scaling={"type": "yarn"}), "old name 'yarn'"),
+        (dict(model_type="granitemoehybrid", layer_types=["mamba", "attention"]), "Mamba"),
+        (dict(model_type="granitemoehybrid", layer_types=["attention"] * 2), "num_local_experts"),
+        (dict(model_type="mistral3", text_config={"model_type": "mistral9"}), "unsupported type 'mistral9'"),
         (dict(hidden_act="relu"), "activation 'relu'"),
         (dict(quantization_config={"bits": 4}), "quantised"),
         (dict(tie_word_embeddings=False), "lacks weight lm_head.weight"),

@@ -1,4 +1,4 @@
-"""SmolLM2-135M-Instruct, from the hub."""
+"""SmolLM2-135M-Instruct and Granite 4.0 350M, from the hub."""
 
 import json
 import os
@@ -56,7 +56,8 @@ def test_logits_and_cached_decoding(real, their_logits):
 
 
 @pytest.mark.repeated
-def test_a_model_trained_on_gsm8k_exports_to_transformers(real, their_logits, shared_data, tmp_path):
+@pytest.mark.parametrize("name", [NAME, "ibm-granite/granite-4.0-350m"])
+def test_a_model_trained_on_gsm8k_exports_to_transformers(their_logits, shared_data, tmp_path, name):
     def run(*arguments):
         subprocess.run(
             [sys.executable, "-m", "jaxrl_llm", *arguments], check=True, env=os.environ | {"JAX_NUM_CPU_DEVICES": "1"}
@@ -66,15 +67,19 @@ def test_a_model_trained_on_gsm8k_exports_to_transformers(real, their_logits, sh
         "def letters(completions, **columns): return [len(text) for text in completions]"
     )
     config = dict(steps=2, prompts_per_step=2, group_size=4, max_new_tokens=12, eval_every=0, learning_rate=1e-5)
+    config |= {"model.name": name, "speed.narrowings": 0}
     config |= {"data.path": shared_data / "gsm8k" / "train.jsonl", "reward": f"{tmp_path / 'reward.py'}:letters"}
     run("train", "grpo", f"--workdir={tmp_path / 'run'}", *(f"--config.{key}={value}" for key, value in config.items()))
     run("export", tmp_path / "run", tmp_path / "out")
     assert all(0 < record["logprob_gap/max"] < 1e-3 for record in RunDirectory(tmp_path / "run").metrics.read())
 
-    policy, tokens = real[0], np.array([real[0].tokenizer.encode(CHAT)])
+    policy, params = tiny.load(name)
+    tokens = np.array([policy.tokenizer.encode(CHAT)])
+    before = jax.jit(policy)(params, tokens)
+    assert np.abs(before - their_logits(name, tokens)).max() < 1e-3
     trained = jax.jit(policy)(load_run(tmp_path / "run", mesh=policy.mesh)[1], tokens)
     assert np.abs(trained - their_logits(tmp_path / "out", tokens)).max() < 1e-3
-    assert np.abs(trained - jax.jit(policy)(real[1], tokens)).max() > 0.05
+    assert np.abs(trained - before).max() > 0.05
     exported = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
     assert exported.apply_chat_template(CHAT, add_generation_prompt=True, return_dict=False) == tokens[0].tolist()
     assert json.loads((tmp_path / "out" / "config.json").read_text())["torch_dtype"] == "float32"

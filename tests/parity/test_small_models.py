@@ -1,5 +1,7 @@
 """Small random models and tokenizers that transformers itself creates or reads."""
 
+import copy
+import functools
 import json
 import shutil
 from dataclasses import replace
@@ -12,10 +14,12 @@ import torch
 import transformers
 
 import jaxrl_llm as jrl
+from jaxrl_llm.train import Learner
 from tests import tiny
 
 LLAMA3 = dict(factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=64)
 SIZES = dict(vocab_size=32, hidden_size=32, intermediate_size=32, num_attention_heads=4, num_key_value_heads=2)
+IDS = dict(bos_token_id=tiny.BOS, eos_token_id=tiny.EOS, pad_token_id=0)
 GEMMA = dict(head_dim=16, sliding_window=5, query_pre_attn_scalar=7)
 GEMMA3_ROPE = dict(
     full_attention=dict(rope_type="linear", factor=8.0, rope_theta=5e4),
@@ -23,6 +27,13 @@ GEMMA3_ROPE = dict(
 )
 WINDOW = dict(use_sliding_window=True, sliding_window=5)
 EXPERTS = dict(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=16)
+YARN = dict(rope_type="yarn", rope_theta=50.0, factor=4.0, original_max_position_embeddings=16)
+LONG = dict(rope_type="longrope", rope_theta=300.0, short_factor=[1.0, 1.5, 2.5], long_factor=[2.0, 4.0, 9.0])
+GRANITE = dict(IDS, embedding_multiplier=3.0, residual_multiplier=0.3, attention_multiplier=0.2, logits_scaling=0.7)
+GRANITE_4 = dict(GRANITE, layer_types=["attention"] * 2, num_local_experts=0, shared_intermediate_size=24)
+GRANITE_4 |= dict(mamba_n_heads=4)
+MINISTRAL = dict(IDS, head_dim=16, max_position_embeddings=64)
+MINISTRAL |= dict(rope_parameters=dict(YARN, mscale=2.0, mscale_all_dim=0.5, llama_4_scaling_beta=0.4))
 VARIANTS = {
     "llama_tied": ("llama", dict(tie_word_embeddings=True, rope_parameters=dict(rope_type="default", rope_theta=25e4))),
     "llama_biases": ("llama", dict(attention_bias=True, mlp_bias=True, head_dim=16, num_key_value_heads=4)),
@@ -40,19 +51,68 @@ VARIANTS = {
     ),
     "gemma2": ("gemma2", dict(GEMMA, attn_logit_softcapping=2.0, final_logit_softcapping=3.0)),
     "gemma3": ("gemma3_text", dict(GEMMA, num_hidden_layers=7, rope_parameters=GEMMA3_ROPE)),
+    "qwen3_yarn": (
+        "qwen3",
+        dict(
+            head_dim=16, rope_parameters=dict(YARN, truncate=False, beta_fast=2.0, beta_slow=0.2, attention_factor=1.3)
+        ),
+    ),
+    "ministral3": ("ministral3", MINISTRAL),
+    "smollm3": ("smollm3", dict(IDS | WINDOW, num_hidden_layers=3, no_rope_layer_interval=2)),
+    "olmo2": ("olmo2", dict(IDS, attention_bias=True)),
+    "olmo3": (
+        "olmo3",
+        dict(
+            IDS,
+            num_hidden_layers=4,
+            sliding_window=5,
+            rope_parameters=dict(full_attention=YARN, sliding_attention=dict(rope_type="default", rope_theta=50.0)),
+        ),
+    ),
+    "granite": ("granite", GRANITE),
+    "granite4": ("granitemoehybrid", dict(GRANITE_4, position_embedding_type="rope")),
+    "granite4_without_rope": ("granitemoehybrid", GRANITE_4),
+    "phi3": (
+        "phi3",
+        dict(
+            IDS,
+            sliding_window=9,
+            max_position_embeddings=512,
+            original_max_position_embeddings=64,
+            rope_parameters=dict(LONG, partial_rotary_factor=0.75),
+        ),
+    ),
+    "glm4_moe": (
+        "glm4_moe",
+        dict(
+            n_routed_experts=12,
+            num_experts_per_tok=3,
+            moe_intermediate_size=8,
+            n_group=4,
+            topk_group=2,
+            n_shared_experts=2,
+            routed_scaling_factor=2.5,
+            head_dim=16,
+            attention_bias=True,
+            use_qk_norm=True,
+        ),
+    ),
 }
+# Together these have every mechanism.
+IN_CI = ["llama3", "qwen2", "qwen3_moe_mixed", "gemma2", "gemma3", "ministral3", "olmo3", "granite4_without_rope"]
+IN_CI += ["phi3", "glm4_moe"]
 TOKENS, KNOWN = np.array(tiny.prompts([64, 64]).tokens), len(tiny.VOCABULARY)
 
 
 def create(variant):
     kind, settings = VARIANTS[variant]
-    config = transformers.AutoConfig.for_model(kind, **SIZES | dict(num_hidden_layers=2) | settings)
+    config = transformers.AutoConfig.for_model(kind, **SIZES | dict(num_hidden_layers=2) | copy.deepcopy(settings))
     return transformers.AutoModelForCausalLM.from_config(config)
 
 
 def save(model, folder, model_folder):
     torch.manual_seed(0)
-    for weight in model.parameters():
+    for weight in model.state_dict().values():
         torch.nn.init.normal_(weight, std=0.4)
     model.save_pretrained(folder, max_shard_size="20KB")
     shutil.copy(model_folder / "tokenizer.json", folder)
@@ -65,12 +125,18 @@ def in_the_form_of_version_4(config):
     full, old = dict(rope.get("full_attention", rope)), {}
     if "sliding_attention" in rope:
         old["rope_local_base_freq"] = rope["sliding_attention"]["rope_theta"]
+    dropped = ["rope_parameters"]
+    if config["model_type"] != "granitemoehybrid":
+        dropped += ["layer_types", "num_local_experts"]
     if "num_local_experts" in config:
         old["num_experts"] = config["num_local_experts"]
+    if "partial_rotary_factor" in full:
+        old["partial_rotary_factor"] = full.pop("partial_rotary_factor")
     old |= {"rope_theta": full.pop("rope_theta"), "rope_scaling": None if full["rope_type"] == "default" else full}
-    return {k: v for k, v in config.items() if k not in ("rope_parameters", "layer_types", "num_local_experts")} | old
+    return {k: v for k, v in config.items() if k not in dropped} | old
 
 
+@pytest.mark.cases(quick=IN_CI)
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_logits_cached_decoding_and_export(model_folder, tmp_path, their_logits, variant):
     source = save(create(variant), tmp_path / "in", model_folder)
@@ -81,7 +147,8 @@ def test_logits_cached_decoding_and_export(model_folder, tmp_path, their_logits,
     np.testing.assert_array_equal(their_logits(tmp_path / "out", TOKENS), expected)
 
     saved, exported = (json.loads((folder / "config.json").read_text()) for folder in (source, tmp_path / "out"))
-    seen_by_version_4 = {k: v for k, v in exported.items() if k not in ("rope_parameters", "num_local_experts")}
+    unseen = ["rope_parameters", *["num_local_experts"] * (saved["model_type"] == "qwen3_moe")]
+    seen_by_version_4 = {k: v for k, v in exported.items() if k not in unseen}
     for config in (in_the_form_of_version_4(saved), seen_by_version_4):
         assert jrl.models.DecoderConfig.from_hugging_face(config, "") == policy.network.config
 
@@ -94,6 +161,35 @@ def test_logits_cached_decoding_and_export(model_folder, tmp_path, their_logits,
     assert np.abs(logprobs[..., 0] - rollout.logprobs[0])[rollout.exists[0]].max() < 1e-4
 
 
+@pytest.mark.cases(quick=["glm4_moe"])
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_the_packed_gradient_on_a_mesh_is_that_of_separate_sequences(model_folder, tmp_path, variant):
+    source = save(create(variant), tmp_path / "in", model_folder)
+    batch, loss = tiny.random_batch(), jrl.recipes.grpo().loss
+    policy, params = tiny.load(source, devices=4, fsdp=2, tensor=2)
+    learner = Learner(replace(policy, backend=replace(tiny.SMALL_BLOCKS, scan_layers=True)))
+    found = jax.jit(functools.partial(learner.gradient, loss=loss))(params, batch)
+    _, expected = tiny.dense_gradient(*tiny.load(source), batch, loss)
+    assert tiny.relative_distance(found.grads, policy.split(expected)[0]) < 1e-4
+
+
+def test_a_routers_bias_is_not_trained_and_layers_for_multi_token_prediction_are_passed_over(model_folder, tmp_path):
+    model = create("glm4_moe")
+    model.model.layers.append(copy.deepcopy(model.model.layers[-1]))
+    policy, params = tiny.load(save(model, tmp_path / "in", model_folder))
+    assert list(params["model"]["layers"]) == [0, 1]
+    assert [path[-1].key for path, _ in jax.tree.leaves_with_path(policy.split(params)[1])] == [
+        "e_score_correction_bias"
+    ]
+
+
+def ministral_3_with_a_vision_tower():
+    vision = dict(model_type="pixtral", hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=1)
+    text = SIZES | copy.deepcopy(MINISTRAL) | dict(model_type="ministral3", num_hidden_layers=2)
+    config = transformers.Mistral3Config(text_config=text, vision_config=vision)
+    return transformers.Mistral3ForConditionalGeneration(config)
+
+
 def gemma_3_with_a_vision_tower():
     vision = dict(hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=1, image_size=16)
     config = transformers.Gemma3Config(
@@ -102,31 +198,42 @@ def gemma_3_with_a_vision_tower():
     return transformers.Gemma3ForConditionalGeneration(config)
 
 
-def test_the_text_model_of_a_gemma_3_with_a_vision_tower(model_folder, tmp_path, their_logits):
-    source = save(gemma_3_with_a_vision_tower(), tmp_path / "in", model_folder)
-    policy, params = tiny.load(source)
-    expected = their_logits(source, TOKENS)
+WITH_TOWER = {
+    "gemma3_with_tower": gemma_3_with_a_vision_tower,
+    "ministral3_with_tower": ministral_3_with_a_vision_tower,
+}
+
+
+def logits_of(model):
+    with torch.no_grad():
+        return model.eval()(torch.tensor(TOKENS)).logits.numpy()
+
+
+@pytest.mark.parametrize("variant", WITH_TOWER)
+def test_the_text_model_of_one_with_a_vision_tower(model_folder, tmp_path, their_logits, variant):
+    model = WITH_TOWER[variant]()
+    policy, params = tiny.load(save(model, tmp_path / "in", model_folder))
+    expected = logits_of(model)
     np.testing.assert_allclose(jax.jit(policy)(params, TOKENS)[..., :KNOWN], expected[..., :KNOWN], atol=1e-4)
     jrl.models.export(policy, params, tmp_path / "out")
     np.testing.assert_allclose(their_logits(tmp_path / "out", TOKENS), expected, atol=1e-5)
 
 
-@pytest.mark.parametrize("variant", ["llama_tied", "qwen3_moe", "gemma3_with_tower"])
+@pytest.mark.cases(quick=["phi3", "qwen3_moe", "glm4_moe", "gemma3_with_tower"])
+@pytest.mark.parametrize("variant", [*VARIANTS, *WITH_TOWER])
 def test_an_adapter_loads_in_peft_and_merged_in_transformers(model_folder, tmp_path, their_logits, variant):
-    model = create(variant) if variant in VARIANTS else gemma_3_with_a_vision_tower()
+    model = create(variant) if variant in VARIANTS else WITH_TOWER[variant]()
     source, rng = save(model, tmp_path / "in", model_folder), np.random.default_rng(0)
     policy, params = jrl.models.load(source, lora=jrl.models.LoRA(rank=2, alpha=3), value_head=True)
     trained, frozen = policy.split(params)
     params = policy.join(jax.tree.map(lambda x: x + rng.normal(0, 0.1, x.shape), trained), frozen)
     ours = jax.jit(policy)(params, TOKENS)[..., :KNOWN]
-    assert np.abs(ours - their_logits(source, TOKENS)[..., :KNOWN]).max() > 0.1
+    assert np.abs(ours - logits_of(model)[..., :KNOWN]).max() > 0.1
 
     jrl.models.export(policy, params, tmp_path / "merged")
     np.testing.assert_allclose(their_logits(tmp_path / "merged", TOKENS)[..., :KNOWN], ours, atol=1e-4)
     jrl.models.export_adapter(policy, params, tmp_path / "adapter", source)
-    base = transformers.AutoModelForCausalLM.from_pretrained(source)
-    with torch.no_grad():
-        theirs = peft.PeftModel.from_pretrained(base, tmp_path / "adapter")(torch.tensor(TOKENS)).logits.numpy()
+    theirs = logits_of(peft.PeftModel.from_pretrained(type(model).from_pretrained(source), tmp_path / "adapter"))
     np.testing.assert_allclose(theirs[..., :KNOWN], ours, atol=1e-4)
 
 

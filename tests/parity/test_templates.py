@@ -1,4 +1,4 @@
-"""The published chat templates of Qwen3, R1-Distill, Llama 3 and Gemma 3, as TRL's package has them."""
+"""The published chat templates of Qwen3, R1-Distill, Llama 3, Gemma 3 and others, as TRL's package has them."""
 
 import importlib.util
 from pathlib import Path
@@ -32,6 +32,16 @@ SPECIAL = {
     "llama3_1": ["<|eot_id|>", "<|start_header_id|>", "<|end_header_id|>"],
     "gemma3": ["<end_of_turn>", "<start_of_turn>"],
 }
+# Of these only the prompts are checked.
+OTHERS = {
+    "olmo3_instruct": ["<|endoftext|>", "<|im_start|>", "<|im_end|>"],
+    "olmo3_think": ["<|endoftext|>", "<|im_start|>", "<|im_end|>"],
+    "phi3_5": ["<|end|>"],
+    "phi4": ["<|im_end|>"],
+    "phi4_mini": ["<|end|>"],
+    "glm4moe": ["<|user|>"],
+    "mistral_medium_3_5": ["[INST]"],
+}
 THINKING = ["qwen3_thinking_2507", "deepseek_r1_distill"]
 PARAMETERS = {"type": "object", "properties": {"town": {"type": "string"}}}
 TOOLS = [
@@ -42,17 +52,16 @@ TOOLS = [
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
     def write(name):
-        folder = tiny.write_literate(
-            tmp_path_factory.mktemp(name), (FOLDER / f"{name}.jinja").read_text(), SPECIAL[name]
-        )
+        special = (SPECIAL | OTHERS)[name]
+        folder = tiny.write_literate(tmp_path_factory.mktemp(name), (FOLDER / f"{name}.jinja").read_text(), special)
         settings = folder / "tokenizer_config.json"
-        settings.write_text(settings.read_text().replace('"eos_token": "</s>"', f'"eos_token": "{SPECIAL[name][0]}"'))
+        settings.write_text(settings.read_text().replace('"eos_token": "</s>"', f'"eos_token": "{special[0]}"'))
         return folder
 
-    return {name: write(name) for name in SPECIAL}
+    return {name: write(name) for name in SPECIAL | OTHERS}
 
 
-@pytest.mark.parametrize("name", SPECIAL)
+@pytest.mark.parametrize("name", SPECIAL | OTHERS)
 @pytest.mark.parametrize("arguments", [{}, {"enable_thinking": False}])
 def test_a_prompt_with_tools_and_variables_is_that_of_transformers(folders, name, arguments):
     chat = [{"role": "system", "content": "Be brief."}, user("Hi"), assistant("Hello"), user("Rain?")]

@@ -22,6 +22,7 @@ def test_an_untrue_annotation_is_found():
     assert [x.rpartition(": ")[2] for x in seen.untrue] == ["return is float32[3, 2], not Float[B G]"]
 
 
+@pytest.mark.cases(quick=["gpu-grpo"], slow=["xla-ppo"])
 @pytest.mark.parametrize(("kernels", "recipe"), [("xla", "ppo"), ("gpu", "grpo")])
 def test_in_a_whole_step(model_folder, kernels, recipe):
     mesh = jrl.parallel.make_mesh(devices=jax.devices()[:2])

@@ -66,6 +66,7 @@ def prompts_of(directory):
     return [int(x["prompt"][:3]) for x in directory.samples.read()[::4]]
 
 
+@pytest.mark.slow
 def test_staleness_0_on_another_mesh_is_the_synchronous_run_and_2_lags_by_just_that(run):
     (expected, plain), (found, apart) = run("plain"), run("apart", {"placement.sampler": 1})
     chex.assert_trees_all_equal(*jax.device_get((found, expected)))
@@ -130,7 +131,7 @@ def test_an_exception_on_either_side_ends_both_and_refills_lose_no_prompt(run, t
     assert (draws[:2], following) == ([0, 1], [draw + 2 * count for draw, count in zip(draws, rounds, strict=True)])
 
 
-@pytest.mark.slow
+@pytest.mark.repeated
 def test_two_hosts_share_both_meshes_and_lose_no_prompt_to_a_kill_or_a_failure(settings, run, tmp_path):
     (tmp_path / "reward.py").write_text(REWARD)
     changes = {"staleness": 2, "steps": 12, "reward": f"{tmp_path}/reward.py:digits", "reward_timeout": 0}

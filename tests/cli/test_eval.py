@@ -11,6 +11,7 @@ from jaxrl_llm.checkpoints import RunDirectory
 from jaxrl_llm.evaluate import accuracy
 
 REWARD = "own('tests.tiny:starts_odd')"
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
@@ -42,7 +43,6 @@ def test_a_run_is_evaluated_as_it_was_in_training(run, measure):
     assert found["length"] == pytest.approx(logged["length/mean"])
 
 
-@pytest.mark.slow
 def test_two_models_are_compared_and_leaks_reported(run, model_folder, measure, command, tmp_path):
     arguments = model_folder, run.path, "--data", run.path.with_name("train.jsonl"), "--prompts", 8, "--samples", 8
     found = measure(*arguments, "--best-by", f"{REWARD} + 0.1 * length")
@@ -56,7 +56,6 @@ def test_two_models_are_compared_and_leaks_reported(run, model_folder, measure, 
     assert "training data" not in measure(run.path, "--data", run.path.with_name("test.jsonl"))["err"], "held out"
 
 
-@pytest.mark.slow
 def test_an_interrupted_evaluation_goes_on_to_the_same_answers(run, measure, tmp_path, monkeypatch):
     monkeypatch.setattr(accuracy, "RESPONSES_AT_ONCE", 4)
     first = measure(run.path / "checkpoints" / "6", "--samples", 2)
@@ -79,7 +78,6 @@ def test_an_adapter_is_a_model(run, command, tmp_path):
     assert "use_dora" in command("eval", tmp_path / "adapter", "--output", tmp_path).err
 
 
-@pytest.mark.slow
 def test_episodes_are_played(model_folder, measure):
     settings = "--config.max_new_tokens=24", "--config.algorithm.max_observation_tokens=4"
     (found,) = measure(model_folder, "--from", "ragen", "--samples", 2, "--prompts", 3, *settings)["models"]

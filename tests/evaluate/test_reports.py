@@ -91,6 +91,7 @@ def count(pixels, colour, alpha):
     return int((np.abs(pixels - (255 + alpha * (np.array(colour) - 255))).max(axis=-1) <= 2).sum())
 
 
+@pytest.mark.slow
 def test_a_report_shows_model_text_as_text_and_colours_it(tmp_path, chromium):
     runs = [write_run(tmp_path / "<b>a", {}), write_run(tmp_path / "b", {"entropy": 0.05})]
     with (runs[1] / "samples.jsonl").open("a") as file:

@@ -28,7 +28,7 @@ def test_own_algorithm(one_layer):
     assert [np.isfinite(x).all() and x.shape for x in curves.values()] == [(2, 2)] * 2
 
 
-@pytest.mark.slow
+@pytest.mark.repeated
 def test_agent(one_layer):
     names = run("agent", MODEL=one_layer, STEPS=2, TOKENS=16)
     assert names["state"].step == 2

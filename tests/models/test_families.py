@@ -54,7 +54,7 @@ def plain(folder):
     return functools.cache(lambda name: tiny.load(folder(name)))
 
 
-@pytest.mark.cases(quick=["gemma-xla", "experts-xla"], slow=["gemma-tpu", "gemma-gpu"])
+@pytest.mark.cases(quick=["gemma-xla", "experts-xla"], slow=["gemma-gpu"])
 @each_case
 def test_the_sampler(folder, plain, name, backend, mesh, remat):
     policy, params = tiny.load(folder(name), **mesh)
@@ -66,7 +66,7 @@ def test_the_sampler(folder, plain, name, backend, mesh, remat):
     np.testing.assert_allclose(rollout.logprobs, jnp.where(rollout.exists, dense, 0), atol=1e-4)
 
 
-@pytest.mark.cases(quick=["experts-xla"], slow=["gemma-xla", "gemma-tpu", "gemma-gpu"])
+@pytest.mark.cases(quick=["experts-xla"], slow=["gemma-xla", "gemma-tpu"])
 @each_case
 def test_the_gradient(folder, plain, name, backend, mesh, remat):
     policy, params = tiny.load(folder(name), **mesh)

@@ -12,12 +12,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from jaxrl_llm.configs.methods import families
 
 import jaxrl_llm as jrl
 from jaxrl_llm import chat
 from jaxrl_llm.chat import ChatModel, Reply
 from jaxrl_llm.checkpoints import RunDirectory
+from jaxrl_llm.configs.methods import families
 from jaxrl_llm.launch import sources, stages
 from jaxrl_llm.launch.algorithms import make_algorithm
 from jaxrl_llm.launch.build_stage import StagePlan
@@ -31,6 +31,10 @@ NAMES = [name for methods in FAMILIES.values() for name in methods]
 RECORDS = (Path(__file__).parents[1] / "fixtures" / "released_steps.jsonl").read_text().splitlines()
 RELEASED = {record["name"]: record for record in map(json.loads, RECORDS)}
 QUICK = ("ppo_adaptive_kl", "gigpo", "sec")
+# These vary a mechanism that another of the records has too, or that has tests of its own.
+VARIATIONS = ("acre", "amft", "arenarl", "carft", "co_reward", "cold_start", "dars", "decoupled_ppo", "dph_rl", "j1")
+VARIATIONS += ("framethinker", "gspo", "kl_cov", "laser_d", "oreal", "prof", "prorl", "r3l", "remax", "ric", "rlpr")
+VARIATIONS += ("router_r1", "ruscarl", "saturn", "ssb", "tango")
 SMALL = {"steps": 2, "prompts_per_step": 2, "group_size": 4, "max_new_tokens": 6, "eval_every": 0}
 SMALL |= {"speed.narrowings": 0, "learning_rate": 1e-2, "sample_groups": 2}
 ODD = "own('tests.tiny:starts_odd')"
@@ -166,7 +170,7 @@ def saying(tokenizer, rows, groups):
     )
 
 
-@pytest.mark.cases(quick=QUICK, slow=RELEASED)
+@pytest.mark.cases(quick=QUICK, slow=RELEASED.keys() - VARIATIONS)
 @pytest.mark.parametrize("name", NAMES)
 def test_two_steps(name, folder, model_folder, seeing_folders, tmp_path, monkeypatch, request):
     if name in ("artist", "retool", "tool_star", "absolute_zero", "cleaner", "acereason"):

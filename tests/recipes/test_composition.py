@@ -34,6 +34,7 @@ def result(algorithm):
     return found["loss"], found["grads"]
 
 
+@pytest.mark.slow
 def test_each_choice_in_each_slot_combines_and_changes_the_gradient():
     base = {slot: choices[0] for slot, choices in CHOICES.items()}
     rng = np.random.default_rng(0)

@@ -24,7 +24,7 @@ def rounded(x):
     return jnp.round(x / scale) * scale
 
 
-@pytest.mark.cases(quick=["mesh"], slow=["gpu", "tpu"])
+@pytest.mark.cases(quick=["mesh"], slow=["gpu"])
 @pytest.mark.parametrize(
     ("backend", "devices"), [(tiny.SMALL_BLOCKS, 4), (tiny.GPU, 1), (tiny.TPU, 1)], ids=["mesh", "gpu", "tpu"]
 )

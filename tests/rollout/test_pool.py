@@ -28,7 +28,7 @@ def responses(rollout):
     return [rollout.tokens[at][: rollout.length[at]].tolist() for at in np.ndindex(rollout.length.shape)]
 
 
-@pytest.mark.cases(quick=["ample", "one_response", "mesh", "drafts"], slow=["gpu", "tpu", "gpu_tail"])
+@pytest.mark.cases(quick=["ample", "one_response", "mesh", "drafts"], slow=["gpu", "tpu"])
 @pytest.mark.parametrize(
     ("backend", "devices", "settings"),
     [

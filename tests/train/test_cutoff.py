@@ -54,6 +54,7 @@ def step(model):
     return jrl.make_step(model[0], algorithm, tiny.digit_share, optax.sgd(1.0), SAMPLING)
 
 
+@pytest.mark.slow
 def test_laws_1_and_2_hold_for_the_truncated_distribution(model, step):
     state, prompts = step.init(model[1], KEY), tiny.prompts([5, 20, 9])
     rollout, values = jax.jit(step.collect)(state, prompts)

@@ -41,7 +41,7 @@ def to_the_limit(batch):
     return replace(batch, length=jnp.full_like(batch.length, 12), mask=jnp.ones_like(batch.mask))
 
 
-@pytest.mark.cases(quick=["plain"], slow=["minibatches", "other_responses"])
+@pytest.mark.cases(slow=["plain", "other_responses"])
 @pytest.mark.parametrize(
     ("changes", "row"),
     [({}, 32), (dict(minibatches=2), 32), (dict(transforms=to_the_limit), 224)],

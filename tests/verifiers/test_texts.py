@@ -139,6 +139,7 @@ def test_only_a_wholly_right_response_counts_as_correct():
     assert v.qa("red car", "red bus", metric="f1")["correct"] == 0
 
 
+@pytest.mark.slow
 def test_any_text_gets_a_finite_reward():
     """Scraps of right answers, and long runs of what opens a bracket."""
     rng, scraps = random.Random(0), [case[1][0] for case in CASES]

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import itertools
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -63,9 +64,8 @@ def rank(config: ConfigDict, target: Slice, devices: list[jax.Device] | None = N
     others: list[dict] = [{}] + [
         dict.fromkeys((f"placement.{x}" for x in models), place) for place in (HOST, 1) if models
     ]
-    layouts = [
-        {"mesh.sampling_tensor": n * config.mesh.tensor} for n in (0, 1, 2, 4, 8) if shape.heads % max(n, 1) == 0
-    ]
+    heads = math.gcd(*(kind.mixer.heads for kind in shape.layers))
+    layouts = [{"mesh.sampling_tensor": n * config.mesh.tensor} for n in (0, 1, 2, 4, 8) if heads % max(n, 1) == 0]
     for sampler, other in itertools.product(samplers, others):
         tried = []
         for layout in layouts if sampler.get("placement.sampler") != 0 else ():

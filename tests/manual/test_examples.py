@@ -4,9 +4,9 @@ from dataclasses import fields
 from pathlib import Path
 
 import numpy as np
+from jaxrl_llm.configs.methods import families
 
 from docs.generate import generated
-from jaxrl_llm.configs.methods import families
 from jaxrl_llm.curricula import Results, Syllabus
 from jaxrl_llm.data import Dataset, Example
 from jaxrl_llm.launch.config import default_config, flatten

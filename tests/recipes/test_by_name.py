@@ -12,12 +12,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from jaxrl_llm.configs.methods import families
 
 import jaxrl_llm as jrl
 from jaxrl_llm import chat
 from jaxrl_llm.chat import ChatModel, Reply
 from jaxrl_llm.checkpoints import RunDirectory
-from jaxrl_llm.configs.methods import families
 from jaxrl_llm.launch import sources, stages
 from jaxrl_llm.launch.algorithms import make_algorithm
 from jaxrl_llm.launch.build_stage import StagePlan

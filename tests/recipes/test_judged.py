@@ -7,10 +7,10 @@ import chex
 import jax
 import numpy as np
 import pytest
+from jaxrl_llm.configs.methods.judged import METHODS
 
 from jaxrl_llm import Score, chat, judges
 from jaxrl_llm.checkpoints import RunDirectory
-from jaxrl_llm.configs.methods.judged import METHODS
 from jaxrl_llm.data import Example
 from jaxrl_llm.launch.config import load_config
 from jaxrl_llm.launch.reward_config import reward_maker

@@ -4,6 +4,7 @@ import math
 
 import jax
 
+from jaxrl_llm.kernels.delta_rule import CHUNK
 from jaxrl_llm.models import Policy
 from jaxrl_llm.parallel.capacity import bytes_per_device
 
@@ -11,11 +12,12 @@ _FLOAT32 = 4
 _ALL_OVER_PRODUCTS = 3  # Without rematerialisation, a float32 layer keeps about so many times its products' results.
 _LIVE_PRODUCTS = 6  # The backward pass of one layer holds about so many arrays the size of those results.
 _LIVE_LOGITS = 4
+_LIVE_STATES = 12  # That of a recurrent layer holds, for each chunk, about so many times a state.
 
 
 def bytes_per_token(policy: Policy, remat: str) -> int:
     """What a device keeps for the backward pass for each token of its row, and what one layer works on meanwhile."""
-    layout, layers = policy.layout, len(policy.caches)
+    layout, layers = policy.layout, policy.depth
     matrices = [x for x in jax.tree.leaves(policy.network.weights) if len(x.shape) > 1 and x.use]
 
     def outputs(shape: tuple[int, ...], axes: tuple) -> float:
@@ -32,7 +34,8 @@ def bytes_per_token(policy: Policy, remat: str) -> int:
     is_float32 = policy.activation_dtype.itemsize == _FLOAT32
     kept["none"] = _ALL_OVER_PRODUCTS * (kept["keep_products"] + routed) if is_float32 else kept["keep_products"]
     working = (_LIVE_PRODUCTS * products + _LIVE_PRODUCTS / 2 * routed) / layers
-    return math.ceil((kept[remat] + working) * policy.activation_dtype.itemsize)
+    state = max((x.bytes_per_device(layout) for x in policy.states), default=0)
+    return math.ceil((kept[remat] + working) * policy.activation_dtype.itemsize + _LIVE_STATES * state / CHUNK)
 
 
 def fixed_bytes(policy: Policy, is_trained: bool) -> int:
@@ -43,6 +46,6 @@ def fixed_bytes(policy: Policy, is_trained: bool) -> int:
         return logits + policy.copy_bytes
     gradient = bytes_per_device(policy.split(policy.abstract_params)[0])
     # Unless layers are scanned, one microbatch's whole gradient lies beside the sum. The head has a sum of its own.
-    one = gradient * policy.dtype.itemsize // _FLOAT32 // (len(policy.caches) if policy.backend.scan_layers else 1)
+    one = gradient * policy.dtype.itemsize // _FLOAT32 // (policy.depth if policy.backend.scan_layers else 1)
     head = 2 * vocabulary * policy.width * _FLOAT32 * (not policy.has_adapter)
     return logits + policy.copy_bytes + gradient + one + head

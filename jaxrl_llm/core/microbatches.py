@@ -154,7 +154,8 @@ class MicrobatchLoop:
             )
             attend = policy.kernels.packed_attention(ids, longest)
             view, own = self._view(name, features[name], ids), (sums or {}).get(name)
-            hidden = policy.hidden(weights[name], tokens, ids.position, attend, remat=remat, view=view, sums=own)
+            recur = policy.kernels.packed_recurrence(ids)
+            hidden = policy.hidden(weights[name], tokens, ids.position, attend, None, remat, view, own, recur)
             states[name] = (
                 self._scores(name, weights[name], hidden.states, rows[name]) if policy.scores else hidden.states
             )

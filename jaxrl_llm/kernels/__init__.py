@@ -9,6 +9,7 @@ from jaxrl_llm.kernels.int8 import Int8, quantize
 from jaxrl_llm.kernels.masks import TokenIds
 from jaxrl_llm.kernels.matmul import project
 from jaxrl_llm.kernels.pages import NO_PAGE, LayerCache, Segment
+from jaxrl_llm.kernels.recurrence import Recur, Signals, StateCache, StatePlaces, causal_recurrence
 from jaxrl_llm.kernels.softmax import Partial, soft_cap
 
 __all__ = [
@@ -25,9 +26,14 @@ __all__ = [
     "Partial",
     "Prefixes",
     "Reach",
+    "Recur",
     "Segment",
+    "Signals",
+    "StateCache",
+    "StatePlaces",
     "TokenIds",
     "backend_for",
+    "causal_recurrence",
     "cutoff",
     "draw",
     "logsumexp",

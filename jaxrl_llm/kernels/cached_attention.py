@@ -13,6 +13,7 @@ from jaxrl_llm.kernels import cudnn
 from jaxrl_llm.kernels.backends import Backend
 from jaxrl_llm.kernels.matmul import contract
 from jaxrl_llm.kernels.pages import NO_PAGE, LayerCache, Segment, scaled
+from jaxrl_llm.kernels.recurrence import StatePlaces
 from jaxrl_llm.kernels.softmax import LOWEST, Partial, soft_cap
 from jaxrl_llm.types import Span
 
@@ -37,6 +38,8 @@ class Addresses(NamedTuple):
     at: Int[Array, "R L"]
     """Each token's place in those pages; -1 for padding."""
     prefixes: Prefixes | None = None
+    states: StatePlaces | None = None
+    """For a model with recurrent layers."""
 
 
 class Reach(NamedTuple):
@@ -77,7 +80,7 @@ def cached_attention(
     Args:
         reach: given in decoding, where no two rows have the same page. None allows any page anywhere.
     """
-    table, at, prefixes = addresses
+    table, at, prefixes, _ = addresses
     rows, length, heads, repeats, width = query.shape
     block, offset = jnp.divmod(jnp.maximum(at, 0), cache.page_size)
     page = jnp.where(at < 0, NO_PAGE, jnp.take_along_axis(table, block, axis=1, mode="clip"))

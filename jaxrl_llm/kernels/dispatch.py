@@ -7,6 +7,7 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, Int
@@ -18,12 +19,14 @@ from jaxrl_llm.kernels.cached_attention import Addresses, Reach, cached_attentio
 from jaxrl_llm.kernels.masks import TokenIds, can_see, needed_blocks
 from jaxrl_llm.kernels.packed_attention import packed_attention
 from jaxrl_llm.kernels.pages import LayerCache
+from jaxrl_llm.kernels.recurrence import Recur, Signals, StateCache, cached_recurrence, packed_recurrence
 from jaxrl_llm.parallel.layout import Axes, Layout
 from jaxrl_llm.types import Attend, Span
 
 CACHE_AXES = ("rows", "heads")
 _ROWS = ("rows",)
 _BY_TOKEN = ("rows", None, "heads")
+_FILTERS = (None, "heads")
 
 
 @dataclass(frozen=True)
@@ -71,6 +74,27 @@ class Kernels:
             return self.layout.per_shard(kernel, inputs, outputs)
 
         return attend
+
+    def packed_recurrence(self, ids: TokenIds) -> Recur:
+        """The recurrence for rows laid out as `ids` says. The backward pass computes each chunk's states again."""
+
+        def recur(signals: Signals, filters: Array, key_width: int, cache: None) -> tuple[Array, None]:
+            kernel = jax.checkpoint(functools.partial(packed_recurrence, key_width=key_width))
+            inputs = [(signals, _BY_TOKEN), (filters, _FILTERS), (ids, _ROWS)]
+            return self.layout.per_shard(kernel, inputs, _BY_TOKEN), cache
+
+        return recur
+
+    def cached_recurrence(self, addresses: Addresses) -> Recur:
+        """The recurrence for rows that go on from states in a cache."""
+
+        def recur(signals: Signals, filters: Array, key_width: int, cache: StateCache) -> tuple[Array, StateCache]:
+            kernel = functools.partial(cached_recurrence, key_width=key_width)
+            inputs = [(signals, _BY_TOKEN), (filters, _FILTERS), (cache, CACHE_AXES)]
+            outputs: list[Axes] = [_BY_TOKEN, CACHE_AXES]
+            return self.layout.per_shard(kernel, [*inputs, (addresses.at, _ROWS), (addresses.states, _ROWS)], outputs)
+
+        return recur
 
     def mix_experts(
         self,

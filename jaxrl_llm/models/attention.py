@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
@@ -24,7 +25,7 @@ class Attention(nnx.Module):
         if kind.fused:
             self.qkv_proj = projection("qkv_proj", queries + 2 * keys)
         else:
-            self.q_proj = projection("q_proj", queries)
+            self.q_proj = projection("q_proj", 2 * queries if kind.gated else queries)
             self.k_proj = projection("k_proj", keys)
             self.v_proj = projection("v_proj", keys)
         self.o_proj = Linear(config.width, queries, ("embed", "heads"), kind.output_bias, adapter_for(lora, "o_proj"))
@@ -36,6 +37,8 @@ class Attention(nnx.Module):
     def __call__(self, x: Array, context: Pass, rotate: Rotation | None, cache: Any) -> tuple[Array, Any]:
         kind = self.kind
         query, key, value = self._project(x)
+        if kind.gated:
+            query, gate = jnp.split(query.reshape(*x.shape[:2], kind.heads, -1), 2, axis=-1)
         if kind.norm == "all_heads":
             query, key = self.q_norm(query), self.k_norm(key)
         query, key, value = (y.reshape(*x.shape[:2], -1, kind.head_width) for y in (query, key, value))
@@ -48,6 +51,8 @@ class Attention(nnx.Module):
             periods = jnp.maximum(context.positions, 0) // kind.growth.period
             query *= 1 + kind.growth.rate * jnp.log1p(periods)[..., None, None]
         output, cache = context.attend(query, key, value, cache, kind.span)
+        if kind.gated:
+            output *= jax.nn.sigmoid(gate.astype(jnp.float32))
         return self.o_proj(output.reshape(*x.shape[:2], -1)), cache
 
     def _project(self, x: Array) -> list[Array]:

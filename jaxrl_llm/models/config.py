@@ -56,7 +56,9 @@ class DecoderConfig:
 
 
 def _rope_axes(settings: Settings) -> tuple[int, ...]:
-    sections = settings.ropes["full_attention"].get("mrope_section") or settings.get("mrope_section", ())
+    if "mrope_section" not in settings:  # Without a tower all three axes agree.
+        return ()
+    sections = settings.ropes["full_attention"].get("mrope_section") or settings["mrope_section"]
     half = settings.head_width // 2
     require(
         sum(sections) in (0, half),

@@ -15,9 +15,9 @@ from jaxrl_llm.errors import UserError
 from jaxrl_llm.kernels import packed_attention
 from jaxrl_llm.models import layers, modules, summing, trees
 from jaxrl_llm.models.config import DecoderConfig
-from jaxrl_llm.models.kinds import LayerKind
+from jaxrl_llm.models.kinds import AttentionKind, DeltaNetKind, LayerKind
 from jaxrl_llm.models.lora import LoRA, adapted, is_adapter
-from jaxrl_llm.models.network import CacheShape, Hidden, Pass, Weight
+from jaxrl_llm.models.network import CacheShape, Hidden, Pass, StateShape, Weight
 from jaxrl_llm.models.rope import Rotation
 from jaxrl_llm.types import Params
 
@@ -100,7 +100,17 @@ class Decoder:
 
     @property
     def caches(self) -> list[CacheShape]:
-        return [CacheShape(x.mixer.heads, x.mixer.kv_heads, x.mixer.head_width) for x in self.config.layers]
+        mixers = (kind.mixer for kind in self.config.layers)
+        return [CacheShape(x.heads, x.kv_heads, x.head_width) for x in mixers if isinstance(x, AttentionKind)]
+
+    @property
+    def states(self) -> list[StateShape]:
+        def shape(x: DeltaNetKind) -> StateShape:
+            values = x.value_heads // x.heads
+            channels = 2 * x.key_width + values * x.value_width
+            return StateShape(x.heads, (values, x.key_width, x.value_width), (x.taps - 1, channels))
+
+        return [shape(kind.mixer) for kind in self.config.layers if isinstance(kind.mixer, DeltaNetKind)]
 
     def arrange(self, params: Params, scan: bool) -> Params:
         """Stacks the layers that are scanned together, under the number of the first."""
@@ -130,19 +140,21 @@ class Decoder:
             kind: self._layer(kind, context, rotations[kind.mixer.rope]) for kind in dict.fromkeys(config.layers)
         }
 
-        updated = list(caches)
+        order = sorted(range(len(config.layers)), key=lambda n: isinstance(config.layers[n].mixer, DeltaNetKind))
+        given = dict(zip(order, caches, strict=True))
+        updated = dict(given)
 
         def one_period(run: _Run, carry: tuple, inputs: tuple[list[Params], Any]) -> tuple[tuple, None]:
             x, routes, sums = carry
             parts, depth = inputs
             for stack, part in zip(run.stacks, parts, strict=True):
                 first = stack[0]
-                assert run.repeats == 1 or caches[first] is None, "Layers with a cache are not scanned."
+                assert run.repeats == 1 or given[first] is None, "Layers with a cache are not scanned."
                 if first in sums:
                     trained = trees.select(trees.flatten(sums[first]).__contains__, part)
                     tapped, trained = summing.tap(sums[first], trained, depth)
                     sums, part = sums | {first: tapped}, trees.join(part, trained)
-                x, updated[first], chosen = functions[config.layers[first]](part, x, caches[first])
+                x, updated[first], chosen = functions[config.layers[first]](part, x, given[first])
                 if chosen is not None:
                     routes = jnp.where(watched == first + depth * run.period, chosen, routes)
             return (x, routes, sums), None
@@ -158,7 +170,7 @@ class Decoder:
                     carry, _ = jax.lax.scan(functools.partial(one_period, run), carry, (parts, jnp.arange(run.repeats)))
         x, routes, tapped = carry
         x = summing.seed(x, tapped, jax.lax.stop_gradient(sums)) if sums else x
-        return Hidden(modules.rms_norm(config, x, trunk["norm"]["weight"]), updated, routes)
+        return Hidden(modules.rms_norm(config, x, trunk["norm"]["weight"]), list(updated.values()), routes)
 
     def _layer(self, kind: LayerKind, context: Pass, rotate: Rotation | None) -> Callable[..., Any]:
         graph, kept = self._modules[kind][0], REMAT_POLICIES[context.remat]

@@ -180,7 +180,7 @@ def _save(weights: dict[trees.Keys, Any], path: Path, dtype: jnp.dtype, prefixes
         folders.their_name(name, prefixes): np.ascontiguousarray(part, dtype)
         for keys, weight in weights.items()
         for name, part in zip(
-            folders.stored_names(keys, weight.shape), weight if weight.ndim == 3 else [weight], strict=True
+            folders.stored_names(keys, weight.shape), weight if folders.is_stacked(keys) else [weight], strict=True
         )
     }
     if hosts.is_leader():

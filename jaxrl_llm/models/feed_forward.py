@@ -83,7 +83,9 @@ class SparseMLP(nnx.Module):
         self.gate = Router(config.width, mixture)
         self.experts = Experts(config.width, mixture)
         if mixture.shared:
-            self.shared_experts = MLP(config, mixture.shared, lora)
+            setattr(self, mixture.shared_name, MLP(config, mixture.shared, lora))
+        if mixture.shared_gate:
+            self.shared_expert_gate = Matrix((1, config.width))
         self.mixture = mixture
         self.activation = config.trunk.activation
 
@@ -95,6 +97,9 @@ class SparseMLP(nnx.Module):
         with jax.named_scope("experts"):
             y = context.kernels.mix_experts(x, chosen, shares, weights, _ACTIVATIONS[self.activation])
         if mixture.shared:
-            y += self.shared_experts(x, context)[0]
+            shared, _ = getattr(self, mixture.shared_name)(x, context)
+            if mixture.shared_gate:
+                shared *= jax.nn.sigmoid(kernels.project(x, self.shared_expert_gate.weight[...]))
+            y += shared
         codes = np.random.RandomState(0).randint(2**24 // mixture.chosen, size=mixture.experts)
         return y, jnp.asarray(codes, jnp.float32)[chosen].sum(axis=-1)

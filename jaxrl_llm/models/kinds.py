@@ -34,6 +34,24 @@ class AttentionKind:
     fused: bool = False
     """Whether one matrix, `qkv_proj`, gives the queries, then the keys, then the values."""
     growth: QueryGrowth | None = None
+    gated: bool = False
+    """Whether each head's query is followed by a gate, whose sigmoid multiplies that head's output."""
+
+
+@dataclass(frozen=True)
+class DeltaNetKind:
+    """Gated DeltaNet, a recurrent layer."""
+
+    heads: int
+    """Of queries and keys. Neighbouring value heads share one."""
+    value_heads: int
+    key_width: int
+    value_width: int
+    taps: int
+    """How many tokens its convolution reads."""
+    fused: bool = False
+    """Whether its four projections are two matrices, whose rows are ordered by key head."""
+    rope: None = None
 
 
 @dataclass(frozen=True)
@@ -73,6 +91,9 @@ class Mixture:
     """What the shares are multiplied by at the end."""
     shared: MLPKind | None = None
     """An MLP that every token goes to as well."""
+    shared_name: str = "shared_experts"
+    shared_gate: bool = False
+    """Whether that MLP's result is multiplied by the sigmoid of one more projection."""
 
 
 class Norms(NamedTuple):
@@ -84,7 +105,7 @@ class Norms(NamedTuple):
 
 @dataclass(frozen=True)
 class LayerKind:
-    mixer: AttentionKind
+    mixer: AttentionKind | DeltaNetKind
     feed_forward: MLPKind | Mixture
     mixer_norms: Norms = Norms("input_layernorm")  # noqa: RUF009
     feed_forward_norms: Norms = Norms("post_attention_layernorm")  # noqa: RUF009

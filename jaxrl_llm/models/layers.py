@@ -8,8 +8,9 @@ from jax import Array
 
 from jaxrl_llm.models.attention import Attention
 from jaxrl_llm.models.config import DecoderConfig
+from jaxrl_llm.models.delta_net import DeltaNet
 from jaxrl_llm.models.feed_forward import MLP, SparseMLP
-from jaxrl_llm.models.kinds import LayerKind, Mixture
+from jaxrl_llm.models.kinds import DeltaNetKind, LayerKind, Mixture
 from jaxrl_llm.models.lora import LoRA
 from jaxrl_llm.models.modules import RMSNorm
 from jaxrl_llm.models.network import Pass
@@ -18,7 +19,10 @@ from jaxrl_llm.models.rope import Rotation
 
 class Layer(nnx.Module):
     def __init__(self, config: DecoderConfig, kind: LayerKind, lora: LoRA | None) -> None:
-        self.self_attn = Attention(config, kind.mixer, lora)
+        if isinstance(kind.mixer, DeltaNetKind):
+            self.linear_attn = DeltaNet(config, kind.mixer, lora)
+        else:
+            self.self_attn = Attention(config, kind.mixer, lora)
         if isinstance(kind.feed_forward, Mixture):
             setattr(self, kind.feed_forward_name, SparseMLP(config, kind.feed_forward, lora))
         else:
@@ -30,7 +34,8 @@ class Layer(nnx.Module):
     def __call__(self, x: Array, context: Pass, rotate: Rotation | None, cache: Any) -> tuple[Array, Any, Array | None]:
         """Returns the new residual stream, the cache, and with experts a hash of those that each token went to."""
         kind = self.kind
-        mixed, cache = self.self_attn(self._normed(x, kind.mixer_norms.before), context, rotate, cache)
+        mixer: Any = self.linear_attn if isinstance(kind.mixer, DeltaNetKind) else self.self_attn
+        mixed, cache = mixer(self._normed(x, kind.mixer_norms.before), context, rotate, cache)
         x = context.lay_out(self._added(x, self._normed(mixed, kind.mixer_norms.after)))
         y, routes = getattr(self, kind.feed_forward_name)(self._normed(x, kind.feed_forward_norms.before), context)
         x = context.lay_out(self._added(x, self._normed(y, kind.feed_forward_norms.after)))

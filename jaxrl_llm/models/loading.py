@@ -9,7 +9,6 @@ from typing import Any
 
 import jax
 import numpy as np
-import safetensors
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
@@ -147,20 +146,17 @@ def folder_reader(policy: Policy, name: str | Path, seed: int = 0) -> Callable[[
             )
 
     def read_slice(key: str, shape: tuple[int, ...], part: tuple[slice, ...]) -> np.ndarray:
-        path, name_in_file = files[key]
-        with safetensors.safe_open(path, "numpy") as file:
-            weight = file.get_slice(name_in_file)
-            found = tuple(weight.get_shape())
-            require(found == shape, f"The weight {key} of '{name}' is {found}, but config.json implies {shape}.")
-            if key not in factors:
-                return weight[part]
-            b, a = factors[key]
-            require((len(b), *a.shape[1:]) == shape, f"The adapter '{name}' does not fit its base model's {key}.")
-            return weight[part].astype(np.float32) + b[part[0]] @ a[:, part[1]]
+        found = files[key].shape
+        require(found == shape, f"The weight {key} of '{name}' is {found}, but config.json implies {shape}.")
+        if key not in factors:
+            return files[key].read(part)
+        b, a = factors[key]
+        require((len(b), *a.shape[1:]) == shape, f"The adapter '{name}' does not fit its base model's {key}.")
+        return files[key].read(part).astype(np.float32) + b[part[0]] @ a[:, part[1]]
 
     def read(keys: trees.Keys, like: jax.ShapeDtypeStruct) -> jax.Array:
         names = folders.stored_names(keys, like.shape)
-        if like.ndim != 3:
+        if not folders.is_stacked(keys):
             return _create(like, lambda part: read_slice(names[0], like.shape, part))
         return _create(like, lambda part: np.stack([read_slice(n, like.shape[1:], part[1:]) for n in names[part[0]]]))
 

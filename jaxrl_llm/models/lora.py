@@ -8,6 +8,7 @@ from jaxrl_llm.types import Params
 
 TARGETS: tuple[str, ...] = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 TARGETS += ("qkv_proj", "gate_up_proj", "input_linear", "output_linear")  # Of the families with fused matrices.
+TARGETS += ("in_proj_qkv", "in_proj_z", "in_proj_qkvz", "out_proj")  # Of DeltaNet.
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from jax import Array
 from jax.typing import DTypeLike
 from jaxtyping import Float, Int
 
-from jaxrl_llm.kernels import Kernels
+from jaxrl_llm.kernels import Kernels, Recur
 from jaxrl_llm.models.image_inputs import ImageInputs
 from jaxrl_llm.parallel import Axes, Layout
 from jaxrl_llm.types import Attend, Params, Span
@@ -40,6 +40,17 @@ class CacheShape(NamedTuple):
         return math.lcm(self.kv_heads, layout.count("heads", self.heads))
 
 
+class StateShape(NamedTuple):
+    """What one recurrent layer keeps of a sequence, in float32, for each of its key heads."""
+
+    heads: int
+    matrices: tuple[int, int, int]
+    recent: tuple[int, int]
+
+    def bytes_per_device(self, layout: Layout) -> int:
+        return 4 * self.heads // layout.count("heads", self.heads) * (math.prod(self.matrices) + math.prod(self.recent))
+
+
 class Hidden(NamedTuple):
     states: Float[Array, "R L D"]
     caches: list[Any]
@@ -60,6 +71,7 @@ class Pass:
     view: ImageInputs | None = None
     sums: Params = None
     """For the stacked weights that are trained, the gradient so far. See `summing`."""
+    recur: Recur | None = None
 
     def lay_out(self, x: Array, *axes: str) -> Array:
         return self.kernels.layout.constrain(x, "rows", "sequence", *axes)
@@ -103,6 +115,10 @@ class Network(Protocol):
 
     @property
     def caches(self) -> list[CacheShape]: ...
+
+    @property
+    def states(self) -> list[StateShape]:
+        """Those of its recurrent layers. In `hidden` their caches follow those of attention."""
 
     def arrange(self, params: Params, scan: bool) -> Params:
         """All or some of the weights as `hidden` takes them. Leaves may gain a leading axis, but keep a valid path."""

@@ -17,12 +17,12 @@ from jaxtyping import Float, Int
 from jaxrl_llm import parallel
 from jaxrl_llm.data import Tokenizer
 from jaxrl_llm.errors import UserError, require, unknown
-from jaxrl_llm.kernels import Backend, Int8, Kernels, backend_for, project, quantize, soft_cap
+from jaxrl_llm.kernels import Backend, Int8, Kernels, Recur, backend_for, causal_recurrence, project, quantize, soft_cap
 from jaxrl_llm.models import heads, lora, trees
 from jaxrl_llm.models.decoder import Decoder
 from jaxrl_llm.models.image_inputs import ImageInputs, gather_features
 from jaxrl_llm.models.meshes import default_mesh_for
-from jaxrl_llm.models.network import CacheShape, Hidden, Network, Pass, Weight
+from jaxrl_llm.models.network import CacheShape, Hidden, Network, Pass, StateShape, Weight
 from jaxrl_llm.models.towers import TOWER, Tower
 from jaxrl_llm.parts.heads import ScoreHead
 from jaxrl_llm.types import Attend, Chunk, Images, Params, Span
@@ -155,6 +155,14 @@ class Policy:
     def caches(self) -> list[CacheShape]:
         return self.network.caches
 
+    @property
+    def states(self) -> list[StateShape]:
+        return self.network.states
+
+    @property
+    def depth(self) -> int:
+        return len(self.caches) + len(self.states)
+
     @functools.cached_property
     def has_adapter(self) -> bool:
         return any(map(lora.is_adapter, self._weights))
@@ -277,16 +285,17 @@ class Policy:
         remat: str = "none",
         view: ImageInputs | None = None,
         sums: Params = None,
+        recur: Recur | None = None,
     ) -> Hidden:
         """The final hidden states.
 
         Args:
-            caches: an entry for each of `self.caches`, which is handed to `attend`.
+            caches: an entry for each of `self.caches`, for `attend`, and then for each of `self.states`, for `recur`.
             sums: the gradient so far of the weights that `split_stacked` gives first. Its cotangent is the new sum.
         """
-        context = Pass(self.kernels, positions, attend, self.activation_dtype, remat, view, sums)
+        context = Pass(self.kernels, positions, attend, self.activation_dtype, remat, view, sums, recur)
         trunk = {name: part for name, part in weights.items() if name not in (*self._heads, TOWER)}
-        return self.network.hidden(trunk, tokens, [None] * len(self.caches) if caches is None else caches, context)
+        return self.network.hidden(trunk, tokens, [None] * self.depth if caches is None else caches, context)
 
     def head(self, weights: Params) -> Params:
         """The part of the weights that `logits` and `chunk` need."""
@@ -323,9 +332,8 @@ class Policy:
         view = gather_features(
             self.encode_images(weights, images), tokens.shape[1], jnp.arange(len(tokens))[:, None], positions
         )
-        return self.logits(
-            self.head(weights), self.hidden(weights, tokens, positions, causal_attention, view=view).states
-        )
+        hidden = self.hidden(weights, tokens, positions, causal_attention, view=view, recur=causal_recurrence)
+        return self.logits(self.head(weights), hidden.states)
 
 
 def causal_attention(query: Array, key: Array, value: Array, cache: None, span: Span) -> tuple[Array, None]:

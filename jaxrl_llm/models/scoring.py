@@ -77,9 +77,10 @@ def scores_in_rows(policy: Policy, params: Params, batch: Batch, length: int) ->
     tokens = tokens.at[rows, start + jnp.arange(own.shape[1])].set(own, mode="drop")
     positions = jnp.broadcast_to(jnp.arange(length), tokens.shape)
     is_read = positions < start + jnp.maximum(reading.size, reading.end).reshape(-1, 1)
-    attend = policy.kernels.packed_attention(TokenIds(jnp.where(is_read, 0, -1), jnp.full_like(tokens, -1), positions))
+    ids = TokenIds(jnp.where(is_read, 0, -1), jnp.full_like(tokens, -1), positions)
+    attend, recur = policy.kernels.packed_attention(ids), policy.kernels.packed_recurrence(ids)
     view = gather_features(policy.encode_images(weights, batch.prompts.images), length, rows // size, positions)
-    states = policy.hidden(weights, tokens, positions, attend, view=view).states
+    states = policy.hidden(weights, tokens, positions, attend, view=view, recur=recur).states
     places = jnp.minimum(start - 1 + reading.after(rows, jnp.arange(width)), length - 1)
     found = heads.apply_heads(weights, states[rows, places], states[rows, start - 1])
     return found.reshape(groups, size, width, -1)

@@ -1,7 +1,8 @@
 """Training a Flax NNX model of your own. docs/models.md has the contract, with an example."""
 
 import functools
-from collections.abc import Sequence
+import inspect
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,9 +16,10 @@ from jaxtyping import Int
 
 from jaxrl_llm.data import Tokenizer
 from jaxrl_llm.errors import require, unknown
+from jaxrl_llm.kernels import Signals
 from jaxrl_llm.models import trees
 from jaxrl_llm.models.loading import value_head_params
-from jaxrl_llm.models.network import CacheShape, Hidden, Pass, Weight
+from jaxrl_llm.models.network import CacheShape, Hidden, Pass, StateShape, Weight
 from jaxrl_llm.models.policy import Policy
 from jaxrl_llm.types import Params, Span
 
@@ -36,7 +38,8 @@ def wrap(
 
     Args:
         model: `model(tokens, positions, attend)` returns final hidden states `[R,L,D]`. Tokens may meet only in
-            `attend(query, key, value, scale=None, window=None, softcap=None)`, whose arrays are `[R,L,heads,H]`.
+            `attend(query, key, value, scale=None, window=None, softcap=None)`, whose arrays are `[R,L,heads,H]`,
+            and, if the model takes an argument `recur`, in `recur(query, key, value, log_decay, strength, filters)`.
         head: the dotted name of the `[V,D]` parameter that turns hidden states into logits.
     """
     graph, state, *constants = nnx.split(model, nnx.Param, ...)
@@ -52,7 +55,7 @@ def wrap(
         return Weight(shape, axes, use=0 if is_head or keys[-1] == "embedding" else 1)
 
     weights = trees.unflatten({keys: describe(keys, parameter) for keys, parameter in nnx.to_flat_state(state)})
-    network = _Wrapped(graph, constants, weights, names[head])
+    network = _Wrapped(graph, constants, weights, names[head], "recur" in inspect.signature(model).parameters)
     _ = network.caches  # Checks the contract now, not in the middle of a step.
     policy = Policy.create(network, tokenizer, dtype, mesh, kernels, value_head)
 
@@ -71,13 +74,26 @@ class _Wrapped:
     constants: Any
     weights: Params
     head: trees.Keys
+    takes_recur: bool
     logit_softcap = None
     logit_scale = 1.0
     has_experts = False
 
-    @functools.cached_property
+    @property
+    def states(self) -> list[StateShape]:
+        return self._shapes[1]
+
+    @property
     def caches(self) -> list[CacheShape]:
-        shapes = []
+        return self._shapes[0]
+
+    def _run(self, params: Params, tokens: Array, positions: Array, attend: Callable, recur: Callable) -> Array:
+        model = nnx.merge(self.graph, params, *self.constants)
+        return model(tokens, positions, attend, **{"recur": recur} if self.takes_recur else {})
+
+    @functools.cached_property
+    def _shapes(self) -> tuple[list[CacheShape], list[StateShape]]:
+        shapes, states = [], []
 
         def attend(query: Array, key: Array, value: Array, **settings: Any) -> Array:
             require(
@@ -90,8 +106,15 @@ class _Wrapped:
             shapes.append(CacheShape(query.shape[2], *key.shape[2:]))
             return query
 
+        def recur(query: Array, key: Array, value: Array, log_decay: Array, strength: Array, filters: Array) -> Array:
+            signals, filters = _by_key_head(query, key, value, log_decay, strength, filters)
+            taps, heads, channels = filters.shape
+            matrices = signals.strength.shape[3], key.shape[3], value.shape[3]
+            states.append(StateShape(heads, matrices, (taps - 1, channels)))
+            return value
+
         def run(params: Params, tokens: Array) -> Array:
-            return nnx.merge(self.graph, params, *self.constants)(tokens, tokens, attend)
+            return self._run(params, tokens, tokens, attend, recur)
 
         params = jax.tree.map(lambda weight: jax.ShapeDtypeStruct(weight.shape, jnp.float32), self.weights)
         found = jax.eval_shape(run, params, jax.ShapeDtypeStruct((2, 3), jnp.int32)).shape
@@ -102,7 +125,7 @@ class _Wrapped:
             "states [rows, length, D], not logits, and the head must be [vocabulary, D].",
         )
         require(bool(shapes), "The model never called `attend`. In sampling that is how a token sees those before it.")
-        return shapes
+        return shapes, states
 
     def arrange(self, params: Params, scan: bool) -> Params:
         return params
@@ -110,6 +133,7 @@ class _Wrapped:
     def hidden(self, weights: Params, tokens: Int[Array, "R L"], caches: Sequence[Any], context: Pass) -> Hidden:
         require(context.remat == "none", "A wrapped model has no rematerialisation policies. Leave remat at none.")
         updated: list[Any] = []
+        advanced: list[Any] = []
 
         def attend(
             query: Array,
@@ -125,5 +149,37 @@ class _Wrapped:
             updated.append(cache)
             return output.astype(query.dtype)
 
-        states = nnx.merge(self.graph, weights, *self.constants)(tokens, context.positions, attend)
-        return Hidden(context.lay_out(states.astype(jnp.float32)), updated)
+        def recur(query: Array, key: Array, value: Array, log_decay: Array, strength: Array, filters: Array) -> Array:
+            assert context.recur is not None, "A recurrent layer must be told which tokens form a sequence."
+            signals, filters = _by_key_head(query, key, value, log_decay, strength, filters)
+            signals = Signals(*(context.lay_out(x, "heads") for x in signals))
+            output, cache = context.recur(signals, filters, key.shape[3], caches[len(self.caches) + len(advanced)])
+            advanced.append(cache)
+            return output.reshape(value.shape).astype(value.dtype)
+
+        states = self._run(weights, tokens, context.positions, attend, recur)
+        return Hidden(context.lay_out(states.astype(jnp.float32)), updated + advanced)
+
+
+def _by_key_head(
+    query: Array, key: Array, value: Array, log_decay: Array, strength: Array, filters: Array
+) -> tuple[Signals, Array]:
+    """The arguments of `recur` as the kernels take them."""
+    shapes = [x.shape for x in (query, key, value, log_decay, strength, filters)]
+    require(
+        query.ndim == value.ndim == 4
+        and query.shape == key.shape
+        and log_decay.shape == strength.shape == value.shape[:3]
+        and value.shape[2] % key.shape[2] == 0
+        and filters.shape[1:] == (sum(x.shape[2] * x.shape[3] for x in (query, key, value)),),
+        "`recur` takes a query and a key [rows, length, heads, width], a value with a multiple of their heads, a "
+        "log_decay and a strength [rows, length, value heads], and filters [taps, channels of query, key and value]. "
+        f"It got {shapes}.",
+    )
+    rows, length, heads, width = key.shape
+
+    def joined(parts: Sequence[Array], *leading: int) -> Array:
+        return jnp.concatenate([x.reshape(*leading, heads, -1) for x in parts], axis=-1, dtype=jnp.float32)
+
+    signals = Signals(*(joined(parts, rows, length) for parts in ([query, key, value], [log_decay], [strength])))
+    return signals, joined(jnp.split(filters, [heads * width, 2 * heads * width], axis=1), len(filters))

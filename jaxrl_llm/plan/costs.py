@@ -11,7 +11,7 @@ from jaxrl_llm.plan import memory, traffic
 from jaxrl_llm.plan.measured import Reading
 from jaxrl_llm.plan.slices import Slice
 from jaxrl_llm.plan.workload import Workload
-from jaxrl_llm.rollout.sizes import token_bytes
+from jaxrl_llm.rollout.sizes import state_bytes, token_bytes
 from jaxrl_llm.runtime.placement import PlacedModel
 from jaxrl_llm.train.throughput import model_passes
 
@@ -112,6 +112,7 @@ def sampler_cost(workload: Workload) -> Cost:
     cached = sizes.groups * response * (prompt + sizes.members * response / 2)
     steps = max(-(-sizes.groups * sizes.members // sizes.slots) * response, cached / (sizes.pages * sizes.page))
     reads = steps * memory.cast_bytes(policy) + cached * token_bytes(policy)
+    reads += 2 * sizes.groups * sizes.members * response * state_bytes(policy)  # Each token reads and writes its state.
     return Cost(flops, reads, traffic.of_sampler(workload, steps), policy.mesh.size)
 
 

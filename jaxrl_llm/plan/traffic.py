@@ -29,4 +29,4 @@ def _gathered(policy: Policy) -> int:
 
 def _summed(policy: Policy) -> int:
     """Tensor parallelism, for each token: two all-reduces in a layer, which each count twice."""
-    return 4 * len(policy.caches) * policy.width * policy.dtype.itemsize * (policy.layout.count("mlp") > 1)
+    return 4 * policy.depth * policy.width * policy.dtype.itemsize * (policy.layout.count("mlp") > 1)

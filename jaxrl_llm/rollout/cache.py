@@ -12,14 +12,25 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
-from jaxrl_llm.kernels import CACHE_AXES, NO_PAGE, Addresses, LayerCache, Prefixes, Reach, Segment
+from jaxrl_llm.kernels import (
+    CACHE_AXES,
+    NO_PAGE,
+    Addresses,
+    LayerCache,
+    Prefixes,
+    Reach,
+    Segment,
+    StateCache,
+    StatePlaces,
+)
 from jaxrl_llm.masked import first_places
 from jaxrl_llm.models import Policy
 from jaxrl_llm.models.image_inputs import ImageInputs, gather_features
 from jaxrl_llm.models.network import CacheShape, Hidden
 from jaxrl_llm.types import Params, Prompts
 
-Cache: TypeAlias = list[LayerCache]
+Cache: TypeAlias = list[LayerCache | StateCache]
+"""That of each attention layer, and then that of each recurrent one."""
 Inputs: TypeAlias = Callable[[Int[Array, "D R"], Int[Array, "D R N"]], tuple[Int[Array, "D R N"], ImageInputs | None]]
 """`inputs(sequence, at)` gives the tokens at some places of some sequences, and their view with D x R rows."""
 
@@ -33,10 +44,12 @@ class Sequences(NamedTuple):
     length: Int[Array, "D Q"]
     prompt: Int[Array, "Q"] | None = None
     """The sequence that each continues, or -1. None if only prompts are prefilled."""
+    states: Int[Array, "D Q"] | None = None
+    """With recurrent layers: the place of each one's state."""
 
 
-def empty_cache(policy: Policy, segments: Sequence[int]) -> Cache:
-    """With so many pages in each segment of each shard."""
+def empty_cache(policy: Policy, segments: Sequence[int], states: int = 0) -> Cache:
+    """With so many pages in each segment of each shard, and so many states of any recurrent layers."""
     shards, size = policy.layout.count("rows"), policy.backend.page
 
     def segment(shape: CacheShape, pages: int) -> Segment:
@@ -45,7 +58,10 @@ def empty_cache(policy: Policy, segments: Sequence[int]) -> Cache:
         scales = jnp.zeros((*heads, 1, size), jnp.float32) if policy.int8 else None
         return Segment(numbers, numbers, scales, scales)
 
-    return lay_out(policy, [LayerCache(tuple(segment(shape, n) for n in segments)) for shape in policy.caches])
+    cache: Cache = [LayerCache(tuple(segment(shape, n) for n in segments)) for shape in policy.caches]
+    for heads, *parts in policy.states:
+        cache.append(StateCache(*(jnp.zeros((shards * states, heads, *part), jnp.float32) for part in parts)))
+    return lay_out(policy, cache)
 
 
 def lay_out(policy: Policy, cache: Cache) -> Cache:
@@ -72,10 +88,17 @@ def extend(
     if prefixes := addresses.prefixes:
         positions += of_shard(prefixes.length, prefixes.seat // prefixes.readers.shape[2])[..., None]
     tokens, positions, addresses = policy.layout.constrain(_rows((tokens, positions, addresses)), "rows")
-    hidden = policy.hidden(
-        weights, tokens, positions, policy.kernels.cached_attention(addresses, reach), cache, view=view
-    )
+    attend = policy.kernels.cached_attention(addresses, reach)
+    recur = policy.kernels.cached_recurrence(addresses)
+    hidden = policy.hidden(weights, tokens, positions, attend, cache, view=view, recur=recur)
     return hidden._replace(caches=lay_out(policy, hidden.caches))
+
+
+def state_places(states: Int[Array, "D Q"] | None, sequence: Array, prompt: Array) -> StatePlaces | None:
+    """For rows that are these sequences, and go on from these prompts. -1 is for none."""
+    if states is None:
+        return None
+    return StatePlaces(of_shard(states, sequence), jnp.where(prompt >= 0, of_shard(states, prompt), NO_PAGE))
 
 
 def shared_prefixes(
@@ -122,12 +145,13 @@ def prefill(
         sequence, block = jnp.divmod(entry, blocks)
         length = of_shard(sequences.length, sequence)[..., None] * is_real[..., None]
         at = block[..., None] * size + jnp.arange(size)
-        prefixes = None
+        prefixes, prompt = None, jnp.full_like(sequence, -1)
         if sequences.prompt is not None:
             prompt = sequences.prompt[sequence]
             before = jnp.where(is_real & (prompt >= 0), of_shard(sequences.length, prompt), 0)
             prefixes = own_prefixes(of_shard(sequences.table, prompt), before)
-        addresses = Addresses(of_shard(sequences.table, sequence), jnp.where(at < length, at, -1), prefixes)
+        places = state_places(sequences.states, sequence, prompt)
+        addresses = Addresses(of_shard(sequences.table, sequence), jnp.where(at < length, at, -1), prefixes, places)
         tokens, view = inputs(sequence, at)
         hidden = extend(policy, weights, cache, tokens, addresses, view)
         if last is not None:
@@ -156,8 +180,8 @@ def last_states(policy: Policy, weights: Params, prompts: Prompts) -> Float[Arra
     _, last = prefill(
         policy,
         weights,
-        empty_cache(policy, [each * blocks]),
-        Sequences(table, length),
+        empty_cache(policy, [each * blocks], each),
+        Sequences(table, length, states=rows % each if policy.states else None),
         jnp.arange(blocks) * policy.backend.page < length[..., None],
         lambda sequence, at: prompt_inputs(prompts, of_shard(rows, sequence), at),
         jnp.zeros((shards, each, policy.width), jnp.float32),
@@ -172,7 +196,7 @@ def move_pages(
     """Copies the `moved` entries' pages from where the `old` table has them to where the `new` one does, in place."""
 
     def move_in_shard(cache: Cache, sources: Array, targets: Array) -> Cache:
-        return [layer.move(sources, targets) for layer in cache]
+        return [layer.move(sources, targets) if isinstance(layer, LayerCache) else layer for layer in cache]
 
     def move(entry: Array, is_real: Array, cache: Cache) -> Cache:
         pages = (jnp.where(is_real, of_shard(x.reshape(len(x), -1), entry), NO_PAGE) for x in (old, new))

@@ -112,7 +112,8 @@ class Engine:
             else None,
         )
         usage = Usage(jnp.zeros(sizes.shards, jnp.int32), jnp.zeros(sizes.shards, jnp.float32))
-        return _State(paged.empty_cache(self.policy, sizes.segments), record, Schedule.empty(sizes), usage)
+        cache = paged.empty_cache(self.policy, sizes.segments, sizes.states)
+        return _State(cache, record, Schedule.empty(sizes), usage)
 
     def is_left(self, record: Record, response: Array) -> Array:
         """Whether each response has tokens to come. A number past the last has none."""
@@ -139,7 +140,7 @@ class Engine:
             continues = jnp.concatenate(
                 [jnp.full(sizes.groups, -1), jnp.repeat(jnp.arange(sizes.groups), sizes.members)]
             )
-        sequences = paged.Sequences(schedule.table, changes.known, continues)
+        sequences = paged.Sequences(schedule.table, changes.known, continues, schedule.states)
         inputs = functools.partial(self.inputs, record)
         cache, _ = paged.prefill(policy, self.weights, cache, sequences, changes.unfilled, inputs)
 
@@ -204,6 +205,7 @@ class Engine:
             jnp.where(is_seated, seat, NO_PAGE),
             sizes.members,
         )
+        places = paged.state_places(schedule.states, sizes.groups + seated, group)
         enough = is_seated.sum() - jnp.maximum(is_seated.sum() // _IDLE_SHARE, 1)
         granted = -(-(record.length.at[response].get(mode="clip") + sizes.stride) // sizes.page) * sizes.page
         end = jnp.minimum(granted, self.limits.at[response].get(mode="clip"))
@@ -224,7 +226,7 @@ class Engine:
             if width.drafts:
                 tokens = jnp.concatenate([tokens, self.drafted(record, rows, width.drafts)], axis=-1)
             is_fed = is_active[..., None] & (at < end[..., None]) & (tokens != NO_TOKEN)
-            addresses = Addresses(table, jnp.where(is_fed, at, -1), prefixes)
+            addresses = Addresses(table, jnp.where(is_fed, at, -1), prefixes, places)
             return steps + 1, *self.advance(width, rows, jnp.maximum(tokens, 0), addresses, cache, record)
 
         return jax.lax.while_loop(goes_on, one_pass, (steps, cache, record))

@@ -90,9 +90,11 @@ class Player:
 
     def __init__(self, policy: Policy, sampling: Sampling, episodes: Episodes | None) -> None:
         sampling.check(policy.tokenizer.vocab_size)
-        self._slots, self._episodes = Slots(policy.sampler(sampling.int8), sampling), episodes
         environment = episodes and episodes.environment
         self._stops = [x.encode() for x in environment.stops] if isinstance(environment, Environment) else []
+        pauses = _possible_ends(policy.tokenizer, self._stops) if policy.states else ()
+        self._slots, self._episodes = Slots(policy.sampler(sampling.int8), sampling, pauses), episodes
+        self._pauses = set(pauses)
         self._stop_ids = {*policy.tokenizer.stop_ids, *sampling.stop_ids}
         self.prefilled = self.sampled = 0
         """How many tokens have gone through prefill, the prompts' among them, and how many have been written."""
@@ -167,6 +169,7 @@ class Player:
         """How many of the first contexts the pool holds at once."""
         contexts, cached = self._dealt(sizes, lengths, rows)
         is_too_many = np.cumsum(-(-cached // sizes.page), axis=1) > sizes.prompt_pages
+        is_too_many[:, sizes.prompts :] = True
         return int(contexts.min(where=is_too_many, initial=len(lengths)))
 
     def ready(self, seated: list[_Running | None]) -> list[_Running | None]:
@@ -272,7 +275,7 @@ class Player:
             x.inputs.append(token)
             x.sampled.append((token, logprob, cutoff, dict(zip(ids, chances, strict=True))))
             x.cached, x.count, x.room, self.sampled = x.cached + 1, x.count + 1, x.room - 1, self.sampled + 1
-            if self._has_ended(x, token, actors, options):
+            if self._has_ended(x, token, actors, options) or token in self._pauses:
                 return
 
     def _has_ended(self, x: _Running, token: int, actors: EnvironmentThreads | None, options: PlayOptions) -> bool:
@@ -355,6 +358,16 @@ def openings(
         )
         for row, x in rows.items()
     ]
+
+
+def _possible_ends(tokenizer: Tokenizer, stops: Sequence[bytes]) -> tuple[int, ...]:
+    """The tokens in which one of the `stops` could end, after some text."""
+    tails = tuple(stop[start:] for stop in stops for start in range(len(stop)))
+    return tuple(
+        token
+        for token, text in enumerate(tokenizer.token_bytes)
+        if text.startswith(tails) or any(stop in text for stop in stops)
+    )
 
 
 def _next_in_line(queues: list[collections.deque[_Running]], pool: Quotas) -> dict[int, _Running]:

@@ -38,12 +38,15 @@ class Schedule(NamedTuple):
     """Each sequence's pages, in order."""
     width: Int[Array, ""]
     """The number of the cheapest of `Sizes.widths` that holds the running responses."""
+    states: Int[Array, "D sequences"] | None = None
+    """With recurrent layers: the place of each sequence's state, which it has for as long as it has its pages."""
 
     @classmethod
     def empty(cls, sizes: Sizes) -> "Schedule":
         running = jnp.zeros((sizes.shards, sizes.groups, sizes.members), bool)
         shape = sizes.shards, sizes.groups * (1 + sizes.members), sizes.blocks
-        return cls(running, jnp.full(shape, NO_PAGE, jnp.int32), jnp.int32(0))
+        table = jnp.full(shape, NO_PAGE, jnp.int32)
+        return cls(running, table, jnp.int32(0), table[..., 0] if sizes.states else None)
 
 
 class Changes(NamedTuple):
@@ -73,7 +76,9 @@ def reschedule(sizes: Sizes, before: Schedule, progress: Progress) -> tuple[Sche
     is_new = (table != before.table) & (table != NO_PAGE)
     has_tokens = jnp.arange(sizes.blocks) * sizes.page < known[..., None]
     had_page = before.table != NO_PAGE
-    return Schedule(running, table, width), Changes(is_new & had_page, is_new & ~had_page & has_tokens, known)
+    changes = Changes(is_new & had_page, is_new & ~had_page & has_tokens, known)
+    states = None if before.states is None else jax.vmap(functools.partial(_seat, sizes))(before.states, wanted > 0)
+    return Schedule(running, table, width, states), changes
 
 
 def _admit(sizes: Sizes, running: Array, table: Array, progress: Progress) -> tuple[Array, Array]:
@@ -119,6 +124,14 @@ def _grant(sizes: Sizes, lowest: Array, highest: Array, table: Array, wanted: Ar
     rank = jnp.cumsum(is_missing.reshape(-1)).reshape(table.shape) - 1
     rank = jnp.where(is_prompt, is_free.sum() - 1 - rank, rank - is_missing[: sizes.groups].sum())
     return jnp.where(is_missing, first_places(is_free, sizes.pages)[rank], table)
+
+
+def _seat(sizes: Sizes, places: Array, is_wanted: Array) -> Array:
+    """One shard's places of states. A sequence keeps the one that it has."""
+    places = jnp.where(is_wanted, places, NO_PAGE)
+    is_free = jnp.ones(sizes.states, bool).at[places].set(False, mode="drop")
+    is_missing = is_wanted & (places == NO_PAGE)
+    return jnp.where(is_missing, first_places(is_free, sizes.states)[jnp.cumsum(is_missing) - 1], places)
 
 
 def pool_fill(sizes: Sizes, schedule: Schedule, progress: Progress) -> Array:

@@ -13,6 +13,7 @@ from jaxrl_llm.rollout.sampling import Sampling
 
 _WAVES_OF_PROMPTS = 4  # A slow response keeps its prompt, so there is room for a few times what fills the slots.
 _FEWER = 5 / 8
+_STATES_OVER_PAGES = 0.5  # The memory of recurrent layers' states, as a share of what the pool of pages may take.
 
 
 class Width(NamedTuple):
@@ -51,12 +52,14 @@ class Sizes(NamedTuple):
     """From the costliest, which holds all that is admitted, to the cheapest."""
     can_run_out: bool
     """Whether responses that fill all slots can outgrow the pool."""
+    states: int = 0
+    """For how many sequences recurrent layers have a state: each slot's, and each running group's prompt."""
 
     @classmethod
     def of(cls, policy: Policy, sampling: Sampling, prompts: int, prompt_tokens: int, on_host: bool = False) -> "Sizes":
         """For a `policy` in the sampler's layout, and a batch of `prompts` that are padded to `prompt_tokens`.
 
-        Episodes `on_host` keep all their prompts in the cache at once.
+        Episodes `on_host` keep all their prompts in the cache at once, unless each needs a recurrent state.
         """
         backend, shards = policy.backend, policy.layout.count("rows")
         members = _ceil(sampling.group_size, _ceil(shards, prompts))
@@ -68,9 +71,14 @@ class Sizes(NamedTuple):
         unclaimed = (backend.memory - bytes_per_device(policy.abstract_params)) // 2
         tokens = sampling.cache_tokens or cache_tokens_in(policy, unclaimed)
         allowed = max(tokens // shards // backend.page, prompt_blocks + response_blocks)
-        slots = _ceil(sampling.slots, shards) if sampling.slots else min(backend.slots, allowed)
+        most = min(backend.slots, allowed)
+        if policy.states:
+            room = _STATES_OVER_PAGES * allowed * backend.page * token_bytes(policy) / state_bytes(policy)
+            most = max(min(most, int(room / (1 + min(_WAVES_OF_PROMPTS / members, 1)))), 1)
+        slots = _ceil(sampling.slots, shards) if sampling.slots else most
         slots = min(slots, groups * members)
-        running = groups if on_host else min(_WAVES_OF_PROMPTS * _ceil(slots, members), slots, groups)
+        keeps_all = on_host and not policy.states
+        running = groups if keeps_all else min(_WAVES_OF_PROMPTS * _ceil(slots, members), slots, groups)
         for_prompts, for_responses = running * prompt_blocks, slots * response_blocks
         pages = min(allowed, for_prompts + for_responses)
         top = min(for_prompts, max(pages // 2, pages - for_responses, prompt_blocks), pages - response_blocks)
@@ -84,7 +92,8 @@ class Sizes(NamedTuple):
         widths = tuple(x._replace(reach=x.reach._replace(longest=sampling.max_new_tokens)) for x in widths)
         widths = _with_drafts(widths, policy, sampling)
         blocks, can_run_out = max(prompt_blocks, response_blocks), pages < for_prompts + for_responses
-        return cls(shards, groups, members, running, backend.page, blocks, top, segments, widths, can_run_out)
+        states = slots + running if policy.states else 0
+        return cls(shards, groups, members, running, backend.page, blocks, top, segments, widths, can_run_out, states)
 
     @property
     def slots(self) -> int:
@@ -116,8 +125,11 @@ class Sizes(NamedTuple):
 def _with_drafts(widths: tuple[Width, ...], policy: Policy, sampling: Sampling) -> tuple[Width, ...]:
     """Unless the user has said how many, guesses fill only passes that are bound by reading the weights.
 
-    With experts there is no such pass, since more tokens read more of them.
+    With experts there is no such pass, since more tokens read more of them. A recurrent layer could not take a wrong
+    guess back, so with one there are none.
     """
+    if policy.states:
+        return widths
     if sampling.draft_tokens is not None:
         return tuple(x._replace(drafts=sampling.draft_tokens) for x in widths)
     most, free = 0 if policy.network.has_experts else policy.backend.drafts, policy.backend.fewest_slots
@@ -157,6 +169,7 @@ def cache_tokens_in(policy: Policy, free_bytes: int) -> int:
     `policy` is in the sampler's layout. Its copy of the weights comes out of those bytes.
     """
     share = policy.backend.cache_share * (free_bytes - policy.copy_bytes)
+    share /= 1 + _STATES_OVER_PAGES * bool(policy.states)
     pages = max(int(share) // token_bytes(policy) // policy.backend.page, 1)
     return pages * policy.backend.page * policy.layout.count("rows")
 
@@ -178,6 +191,11 @@ def token_bytes(policy: Policy) -> int:
         one = shape.head_width + 4 if policy.int8 else shape.head_width * policy.activation_dtype.itemsize
         total += 2 * heads // layout.count("heads", heads) * one
     return total
+
+
+def state_bytes(policy: Policy) -> int:
+    """What the recurrent layers keep of one sequence, on each device that holds a part of it."""
+    return sum(shape.bytes_per_device(policy.layout) for shape in policy.states)
 
 
 def _ceil(count: int, size: int) -> int:

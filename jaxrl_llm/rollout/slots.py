@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Int
 
-from jaxrl_llm.kernels import NO_PAGE, Addresses, Reach
+from jaxrl_llm.kernels import NO_PAGE, Addresses, Reach, StatePlaces
 from jaxrl_llm.models import Policy
 from jaxrl_llm.models.image_inputs import ImageInputs, gather_features, shift_after
 from jaxrl_llm.rollout import cache as paged
@@ -52,6 +52,8 @@ class Slots:
 
     policy: Policy
     sampling: Sampling
+    pauses: tuple[int, ...] = ()
+    """Tokens after which a slot waits for the host to look. Recurrent layers could not take back what follows them."""
 
     @functools.partial(jax.jit, static_argnums=(0, 4))
     def start(
@@ -61,10 +63,12 @@ class Slots:
         policy, weights = self.policy, self.policy.cast(params)
         prompts = replace(prompts, images=policy.encode_images(weights, prompts.images))
         rows = sizes.dealt(len(prompts.length), self.sampling.group_size)[..., 0] // self.sampling.group_size
+        if sizes.states:
+            contexts = contexts._replace(states=jnp.broadcast_to(jnp.arange(sizes.groups), rows.shape))
         cache, _ = paged.prefill(
             policy,
             weights,
-            paged.empty_cache(policy, sizes.segments),
+            paged.empty_cache(policy, sizes.segments, sizes.states),
             contexts,
             contexts.table != NO_PAGE,
             lambda sequence, at: paged.prompt_inputs(prompts, of_shard(rows, sequence), at),
@@ -98,13 +102,14 @@ class Slots:
         """
         policy, sampling = self.policy, self.sampling
         prompt, number = jnp.divmod(seats.response, sampling.group_size)
-        stop_ids = jnp.asarray(policy.tokenizer.stop_ids + sampling.stop_ids, jnp.int32)
+        stop_ids = jnp.asarray(policy.tokenizer.stop_ids + sampling.stop_ids + self.pauses, jnp.int32)
 
         def by_shard(x: Array) -> Array:
             return x.reshape(sizes.shards, sizes.slots, -1)
 
         seat = jnp.where(seats.active, seats.seat, NO_PAGE).reshape(sizes.shards, -1)
         prefixes = paged.shared_prefixes(contexts.table, contexts.length, seat, sizes.members)
+        places = _state_places(sizes, jnp.arange(seat.size).reshape(seat.shape), seat)
 
         def pick(logits: Array, *coordinates: Array) -> tuple[Array, ...]:
             key = functools.reduce(jax.random.fold_in, coordinates, draws.key)
@@ -115,7 +120,7 @@ class Slots:
         def one_token(carry: tuple) -> tuple:
             index, cache, token, active, record = carry
             at = seats.cached + index
-            addresses = Addresses(by_shard(seats.table), by_shard(jnp.where(active, at, -1)), prefixes)
+            addresses = Addresses(by_shard(seats.table), by_shard(jnp.where(active, at, -1)), prefixes, places)
             view = ImageInputs.of_text(seats.shift)
             hidden = paged.extend(policy, weights, cache, by_shard(token), addresses, view, reach)
             logits = policy.logits(policy.head(weights), hidden.states, sampling.temperature)[:, 0]
@@ -148,5 +153,11 @@ class Slots:
         group, offsets = seats.seat[slot, None] // sizes.members, jnp.arange(tokens.shape[1])
         at = jnp.where(offsets < length[:, None], seats.cached[slot, None] + offsets, -1)
         prefixes = paged.own_prefixes(of_shard(contexts.table, group), of_shard(contexts.length, group))
-        addresses = Addresses(seats.table[slot, None], at[:, None], prefixes)
+        places = _state_places(sizes, slot[:, None], seats.seat[slot, None])
+        addresses = Addresses(seats.table[slot, None], at[:, None], prefixes, places)
         return paged.extend(self.policy, weights, cache, tokens[:, None], addresses, view).caches
+
+
+def _state_places(sizes: Sizes, slot: Int[Array, "D R"], seat: Int[Array, "D R"]) -> StatePlaces | None:
+    """With recurrent layers, a shard holds the states of its contexts, and then those of its slots."""
+    return StatePlaces(sizes.prompts + slot % sizes.slots, seat // sizes.members) if sizes.states else None

@@ -3,6 +3,7 @@
 import copy
 import functools
 import json
+import re
 import shutil
 from dataclasses import replace
 
@@ -34,6 +35,10 @@ GRANITE_4 = dict(GRANITE, layer_types=["attention"] * 2, num_local_experts=0, sh
 GRANITE_4 |= dict(mamba_n_heads=4)
 MINISTRAL = dict(IDS, head_dim=16, max_position_embeddings=64)
 MINISTRAL |= dict(rope_parameters=dict(YARN, mscale=2.0, mscale_all_dim=0.5, llama_4_scaling_beta=0.4))
+HYBRID = dict(head_dim=16, full_attention_interval=2, linear_conv_kernel_dim=3, linear_num_key_heads=2)
+HYBRID |= dict(linear_num_value_heads=6, linear_key_head_dim=12, linear_value_head_dim=6)
+HYBRID |= dict(rope_parameters=dict(rope_type="default", rope_theta=300.0, partial_rotary_factor=0.5))
+SPARSE_HYBRID = dict(HYBRID | EXPERTS, shared_expert_intermediate_size=12)
 VARIANTS = {
     "llama_tied": ("llama", dict(tie_word_embeddings=True, rope_parameters=dict(rope_type="default", rope_theta=25e4))),
     "llama_biases": ("llama", dict(attention_bias=True, mlp_bias=True, head_dim=16, num_key_value_heads=4)),
@@ -57,6 +62,9 @@ VARIANTS = {
             head_dim=16, rope_parameters=dict(YARN, truncate=False, beta_fast=2.0, beta_slow=0.2, attention_factor=1.3)
         ),
     ),
+    "qwen3_5": ("qwen3_5_text", HYBRID),
+    "qwen3_5_moe": ("qwen3_5_moe_text", SPARSE_HYBRID),
+    "qwen3_next": ("qwen3_next", dict(SPARSE_HYBRID, mlp_only_layers=[1], norm_topk_prob=False)),
     "ministral3": ("ministral3", MINISTRAL),
     "smollm3": ("smollm3", dict(IDS | WINDOW, num_hidden_layers=3, no_rope_layer_interval=2)),
     "olmo2": ("olmo2", dict(IDS, attention_bias=True)),
@@ -100,7 +108,7 @@ VARIANTS = {
 }
 # Together these have every mechanism.
 IN_CI = ["llama3", "qwen2", "qwen3_moe_mixed", "gemma2", "gemma3", "ministral3", "olmo3", "granite4_without_rope"]
-IN_CI += ["phi3", "glm4_moe"]
+IN_CI += ["phi3", "glm4_moe", "qwen3_next"]
 TOKENS, KNOWN = np.array(tiny.prompts([64, 64]).tokens), len(tiny.VOCABULARY)
 
 
@@ -110,11 +118,16 @@ def create(variant):
     return transformers.AutoModelForCausalLM.from_config(config)
 
 
-def save(model, folder, model_folder):
+def save(model, folder, model_folder, **options):
     torch.manual_seed(0)
     for weight in model.state_dict().values():
         torch.nn.init.normal_(weight, std=0.4)
-    model.save_pretrained(folder, max_shard_size="20KB")
+    for module in model.modules():
+        # These add 1 to their weight, and no norm follows the block. Left so much larger than in other families, they
+        # let the weights' last bit move transformers' own logits by more than the tolerance.
+        if re.fullmatch("Qwen3(_5|_5Moe|Next)RMSNorm", type(module).__name__):
+            module.weight.data -= 1
+    model.save_pretrained(folder, max_shard_size="20KB", **options)
     shutil.copy(model_folder / "tokenizer.json", folder)
     return folder
 
@@ -126,7 +139,7 @@ def in_the_form_of_version_4(config):
     if "sliding_attention" in rope:
         old["rope_local_base_freq"] = rope["sliding_attention"]["rope_theta"]
     dropped = ["rope_parameters"]
-    if config["model_type"] != "granitemoehybrid":
+    if "linear_attention" not in config.get("layer_types", ()) and config["model_type"] != "granitemoehybrid":
         dropped += ["layer_types", "num_local_experts"]
     if "num_local_experts" in config:
         old["num_experts"] = config["num_local_experts"]
@@ -190,6 +203,22 @@ def ministral_3_with_a_vision_tower():
     return transformers.Mistral3ForConditionalGeneration(config)
 
 
+def qwen_3_5_with_a_vision_tower():
+    vision = dict(hidden_size=8, intermediate_size=8, depth=1, num_heads=1, out_hidden_size=32, patch_size=2)
+    text = SIZES | copy.deepcopy(SPARSE_HYBRID) | dict(num_hidden_layers=2)
+    text["rope_parameters"] |= dict(mrope_section=[2, 1, 1], mrope_interleaved=True)
+    config = transformers.Qwen3_5MoeConfig(text_config=text, vision_config=vision)
+    return transformers.Qwen3_5MoeForConditionalGeneration(config)
+
+
+def test_experts_that_are_stored_in_one_array_load_into_shards(model_folder, tmp_path):
+    model = create("qwen3_5_moe")
+    joined = save(model, tmp_path / "joined", model_folder, save_original_format=False)
+    assert "experts.gate_up_proj" in (joined / "model.safetensors.index.json").read_text()
+    policy, params = tiny.load(joined, devices=4, expert=2, tensor=2)
+    np.testing.assert_allclose(jax.jit(policy)(params, TOKENS)[..., :KNOWN], logits_of(model)[..., :KNOWN], atol=1e-4)
+
+
 def gemma_3_with_a_vision_tower():
     vision = dict(hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=1, image_size=16)
     config = transformers.Gemma3Config(
@@ -201,6 +230,7 @@ def gemma_3_with_a_vision_tower():
 WITH_TOWER = {
     "gemma3_with_tower": gemma_3_with_a_vision_tower,
     "ministral3_with_tower": ministral_3_with_a_vision_tower,
+    "qwen3_5_with_tower": qwen_3_5_with_a_vision_tower,
 }
 
 

@@ -36,6 +36,8 @@ SPECIAL = {
 OTHERS = {
     "olmo3_instruct": ["<|endoftext|>", "<|im_start|>", "<|im_end|>"],
     "olmo3_think": ["<|endoftext|>", "<|im_start|>", "<|im_end|>"],
+    "qwen3_5_think": ["<|im_end|>"],
+    "qwen3_5_nothink": ["<|im_end|>"],
     "phi3_5": ["<|end|>"],
     "phi4": ["<|im_end|>"],
     "phi4_mini": ["<|end|>"],

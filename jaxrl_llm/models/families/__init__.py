@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxrl_llm.errors import require
-from jaxrl_llm.models.families import gemma, glm, granite, llama, mistral, olmo, phi, qwen, smollm3
+from jaxrl_llm.models.families import gemma, glm, granite, llama, mistral, olmo, phi, qwen, qwen_hybrid, smollm3
 from jaxrl_llm.models.families.base import Settings as Settings
 from jaxrl_llm.models.families.seeing import SEEING as SEEING
 from jaxrl_llm.models.families.seeing import Seeing as Seeing
@@ -16,6 +16,9 @@ FAMILIES = {
     "qwen2": qwen.QWEN_2,
     "qwen3": qwen.QWEN_3,
     "qwen3_moe": qwen.QWEN_3_MOE,
+    "qwen3_next": qwen_hybrid.QWEN_3_NEXT,
+    "qwen3_5_text": qwen_hybrid.QWEN_3_5,
+    "qwen3_5_moe_text": qwen_hybrid.QWEN_3_5_MOE,
     "gemma2": gemma.GEMMA_2,
     "gemma3_text": gemma.GEMMA_3,
     "smollm3": smollm3.SMOLLM_3,
@@ -26,7 +29,12 @@ FAMILIES = {
     "phi3": phi.PHI_3,
     "glm4_moe": glm.GLM_4_MOE,
 }
-_TEXT_ONLY = {"gemma3": "gemma3_text", "mistral3": "mistral"}
+_TEXT_ONLY = {
+    "gemma3": "gemma3_text",
+    "mistral3": "mistral",
+    "qwen3_5": "qwen3_5_text",
+    "qwen3_5_moe": "qwen3_5_moe_text",
+}
 """Types with a vision tower that is not loaded, and their text model's type where its config names none."""
 
 

@@ -50,6 +50,10 @@ class Settings(dict[str, Any]):
     def __missing__(self, key: str) -> Any:
         raise UserError(f"The config.json of '{self.source}' lacks '{key}'. Restore it from the original model.")
 
+    def without_layer_types(self) -> "Settings":
+        """For a family that reads them itself."""
+        return Settings(self | dict(layer_types=None), self.family, self.source)
+
     @property
     def head_width(self) -> int:
         return self.get("head_dim") or self["hidden_size"] // self["num_attention_heads"]

@@ -31,13 +31,13 @@ def hybrid_layer(settings: Settings, number: int) -> LayerKind:
         f"The model '{settings.source}' sets num_local_experts, and Granite's experts are not supported. "
         "Use a dense model.",
     )
-    plain = layer(Settings(settings | dict(layer_types=None), settings.family, settings.source), number)
+    mixer = attention(settings.without_layer_types(), number, scale=settings["attention_multiplier"])
     has_rope = settings.get("position_embedding_type") == "rope"
-    return replace(
-        plain,
-        mixer=plain.mixer if has_rope else replace(plain.mixer, rope=None),
+    return LayerKind(
+        mixer=mixer if has_rope else replace(mixer, rope=None),
         feed_forward=MLPKind(settings["shared_intermediate_size"], inputs=("input_linear",), output="output_linear"),
         feed_forward_name="shared_mlp",
+        residual_scale=settings["residual_multiplier"],
     )
 
 

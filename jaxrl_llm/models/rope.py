@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
-from jaxrl_llm.errors import UserError
+from jaxrl_llm.errors import UserError, require
 
 LAYER_TYPES = ("full_attention", "sliding_attention")
 _ORIGINAL = "original_max_position_embeddings"
@@ -92,6 +92,11 @@ def rope_keys(config: Mapping[str, Any], by_layer_type: bool) -> dict[str, Any]:
 def read_rope(settings: Mapping[str, Any], head_width: int, max_positions: int, source: str) -> Rope:
     """From one of `rope_settings`. `source` is for messages."""
     width = int(head_width * settings.get("partial_rotary_factor", 1))
+    require(
+        0 < width <= head_width and width % 2 == 0,
+        f"In '{source}' RoPE would turn {width} of a head's {head_width} numbers, but it turns whole pairs. "
+        "Restore head_dim and partial_rotary_factor in its config.json.",
+    )
     frequencies = float(settings["rope_theta"]) ** -(np.arange(0, width, 2) / width)
     original = settings.get(_ORIGINAL, max_positions)
     factor = settings.get("factor") or max_positions / original
@@ -114,6 +119,10 @@ def read_rope(settings: Mapping[str, Any], head_width: int, max_positions: int, 
             case "longrope":
                 # transformers takes `long_factor` for a whole pass once that is long enough. A token's keys would then
                 # depend on what follows it, and sampler and trainer could not agree.
+                require(
+                    len(settings["short_factor"]) == len(frequencies),
+                    f"The short_factor of '{source}' must have {len(frequencies)} entries. Restore its config.json.",
+                )
                 frequencies /= np.asarray(settings["short_factor"])
                 limit = None if settings["long_factor"] == settings["short_factor"] else original
                 stretch = math.log(max(factor, 1)) / math.log(original)

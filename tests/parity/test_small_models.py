@@ -1,5 +1,6 @@
 """Small random models and tokenizers that transformers itself creates or reads."""
 
+import contextlib
 import copy
 import functools
 import json
@@ -184,6 +185,43 @@ def test_the_packed_gradient_on_a_mesh_is_that_of_separate_sequences(model_folde
     found = jax.jit(functools.partial(learner.gradient, loss=loss))(params, batch)
     _, expected = tiny.dense_gradient(*tiny.load(source), batch, loss)
     assert tiny.relative_distance(found.grads, policy.split(expected)[0]) < 1e-4
+
+
+def changed_configs(config):
+    """Pairs of a key, which may lie within another, and the config with other values for it."""
+    for key, value in config.items():
+        if isinstance(value, dict):
+            yield from ((f"{key}.{name}", config | {key: inner}) for name, inner in changed_configs(value))
+        elif isinstance(value, bool):
+            yield key, config | {key: not value}
+        elif isinstance(value, int | float):
+            yield from ((key, config | {key: other}) for other in (value + 1, value * 2, type(value)(value / 16) or 1))
+        elif isinstance(value, list):
+            yield key, config | {key: value[::-1]}
+        else:
+            yield from ((key, config | {key: other}) for other in ([True, 3, 0.5] if value is None else ["relu"]))
+
+
+@pytest.mark.cases(quick=["qwen3_next"])
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_every_key_that_changes_transformers_logits_is_read_or_refused(model_folder, tmp_path, variant):
+    model = create(variant)
+    saved = json.loads((save(model, tmp_path / "in", model_folder) / "config.json").read_text())
+    ours, expected = jrl.models.DecoderConfig.from_hugging_face(saved, ""), logits_of(model)
+    unread, ignored = set(), set()
+    for key, config in changed_configs(saved):
+        with contextlib.suppress(jrl.UserError):
+            if jrl.models.DecoderConfig.from_hugging_face(config, "") == ours:
+                (tmp_path / "config.json").write_text(json.dumps(config))
+                try:
+                    other = type(model)(type(model.config).from_pretrained(tmp_path))
+                    fits = not any(other.load_state_dict(model.state_dict(), strict=False))
+                    is_same = fits and np.array_equal(logits_of(other), expected)
+                except Exception:  # transformers refuses the value, or these weights with it.
+                    continue
+                (unread if is_same else ignored).add(key)
+    assert "initializer_range" in unread
+    assert not ignored
 
 
 def test_a_routers_bias_is_not_trained_and_layers_for_multi_token_prediction_are_passed_over(model_folder, tmp_path):

@@ -84,13 +84,14 @@ def attention(settings: Settings, number: int, slides: bool = False, **changes: 
         f"The model '{settings.source}' rotates only a part of each head, which transformers does not do for its "
         "family. Remove partial_rotary_factor from its config.json.",
     )
+    rotation = read_rope(rope, settings.head_width, settings["max_position_embeddings"], settings.source)
     plain = AttentionKind(
         heads=settings["num_attention_heads"],
         kv_heads=settings.get("num_key_value_heads") or settings["num_attention_heads"],
         head_width=settings.head_width,
         scale=settings.head_width**-0.5,
         span=Span(settings["sliding_window"] if types[number] == "sliding_attention" else None, None),
-        rope=read_rope(rope, settings.head_width, settings["max_position_embeddings"], settings.source),
+        rope=rotation,
         bias=settings.get("attention_bias", False),
         output_bias=settings.get("attention_bias", False),
     )

@@ -3,7 +3,6 @@
 import functools
 import inspect
 import json
-import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,19 +10,17 @@ import pydantic
 
 from jaxrl_llm.data import Example, Image
 from jaxrl_llm.data.attachments import images_of, joined
-from jaxrl_llm.data.messages import Messages
+from jaxrl_llm.data.messages import Messages, offering
 from jaxrl_llm.data.preparations import extended
 from jaxrl_llm.errors import UserError, require, unknown
 from jaxrl_llm.rollout import Environment, Feedback
 from jaxrl_llm.rollout.environments import awaited
 from jaxrl_llm.verifiers.answers import structured
-from jaxrl_llm.verifiers.reader import after_thinking, last_tagged, tool_calls_in
+from jaxrl_llm.verifiers.reader import after_thinking, last_tagged
+from jaxrl_llm.verifiers.reader.call_forms import CALL_FORMS
 
 _HIDDEN = ("example", "memory")
-_HOW_TO_CALL = {
-    "hermes": 'To call one, write <tool_call>{"name": ..., "arguments": {...}}</tool_call>.',
-    "llama3": 'To call one, reply with nothing but {"name": ..., "parameters": {...}}.',
-}
+_PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
 _CORRECTION = "That was neither a call nor an answer. Use a tool's tags, or <answer> and </answer>."
 
 
@@ -37,13 +34,14 @@ class Tools(Environment):
     (PIL's or `data.Image`), or a list of texts and images.
 
     Args:
-        form: "tags" is `<name>the one argument</name>`, answered within `<result>`, until an `<answer>`. "hermes"
-            (Qwen's too) and "llama3" are JSON, answered in messages, until a reply has no call.
+        form: "tags" is `<name>the one argument</name>`, answered within `<result>`, until an `<answer>`. The others
+            are answered in messages, until a reply has no call. "hermes" (Qwen3's too) and "llama3" suit any chat
+            template. "qwen3_5", "glm", "mistral" and "olmo3" leave it to that family's template to describe the tools.
     """
 
     def __init__(self, tools: Sequence[Callable[..., Any]], form: str = "tags", result: str = "result") -> None:
-        if form not in ("tags", *_HOW_TO_CALL):
-            raise unknown("form of tool call", form, ("tags", *_HOW_TO_CALL))
+        if form not in ("tags", *CALL_FORMS):
+            raise unknown("form of tool call", form, ("tags", *CALL_FORMS))
         tools = [tool for entry in tools for tool in (entry if isinstance(entry, list) else [entry])]
         self._tools, self._form, self._result = {tool.__name__: tool for tool in tools}, form, result
         require(0 < len(self._tools) == len(tools), "Give at least one tool, and each a name of its own.")
@@ -60,15 +58,18 @@ class Tools(Environment):
             uses = "".join(f"<{x}>{next(iter(_parameters(f)))}</{x}>: {_summary(f)}\n" for x, f in self._tools.items())
             ending = f"A tool replies within <{self._result}>. End with your answer between <answer> and </answer>."
             return extended(example.prompt, f"\n\nTools:\n{uses}{ending}")
-        listed = "\n".join(json.dumps(_schema(tool)) for tool in self._tools.values())
-        text = f"You have these tools:\n{listed}\n{_HOW_TO_CALL[self._form]} A reply without a call is your answer."
         chat = [{"role": "user", "content": example.prompt}] if isinstance(example.prompt, str) else example.prompt
+        schemas, instruction = list(map(_schema, self._tools.values())), CALL_FORMS[self._form].instruction
+        if instruction is None:
+            return offering(chat, [{"type": "function", "function": schema} for schema in schemas])
+        listed = "\n".join(map(json.dumps, schemas))
+        text = f"You have these tools:\n{listed}\n{instruction} A reply without a call is your answer."
         own = [f"{chat[0]['content']}\n\n"] if chat[0]["role"] == "system" else []
         return [{"role": "system", "content": "".join(own) + text}, *chat[len(own) :]]
 
     def step(self, message: dict[str, str]) -> Feedback:
         text = after_thinking(message["content"])
-        calls = self._tagged_calls(text) if self._form == "tags" else self._json_calls(text)
+        calls = self._tagged_calls(text) if self._form == "tags" else CALL_FORMS[self._form].read(text)
         if not calls and (self._form != "tags" or last_tagged(text, "answer") is not None):
             return Feedback(done=True, measures={"answered": 1})
         if not calls:
@@ -99,11 +100,6 @@ class Tools(Environment):
             if y is not None
         ][:1]
 
-    def _json_calls(self, text: str) -> list[Any]:
-        if self._form == "hermes":
-            return [call for block in tool_calls_in(text) for call in block.values or [None]]
-        return [structured(text)] if re.match(r'\s*\{\s*"(name|type)"', text) else []
-
     def _call(self, call: Any, measures: dict[str, float]) -> Any:
         measures["calls"] += 1
         try:
@@ -125,7 +121,8 @@ class Tools(Environment):
 
     def _checked(self, call: Any) -> tuple[Callable[..., Any], dict[str, Any]]:
         if not isinstance(call, dict) or not isinstance(call.get("name"), str) or call["name"] not in self._tools:
-            raise TypeError(f"a call must be a JSON object whose name is one of {', '.join(self._tools)}.")
+            whole = "a JSON object" if CALL_FORMS[self._form].instruction else "a whole function call"
+            raise TypeError(f"a call must be {whole} whose name is one of {', '.join(self._tools)}.")
         tool, arguments = self._tools[call["name"]], structured(call.get("arguments", call.get("parameters")) or {})
         if not isinstance(arguments, dict):
             raise TypeError("the arguments must be a JSON object.")
@@ -136,7 +133,9 @@ class Tools(Environment):
     def _typed(self, name: str, value: Any, parameter: inspect.Parameter) -> Any:
         """The value as its annotation has it. Within tags all is text, which may spell a number or other JSON."""
         adapter = _adapter(parameter.annotation)
-        spellings = [json.dumps(value), *[value] * (self._form == "tags")]
+        spellings = [json.dumps(value)]
+        if self._form == "tags" or CALL_FORMS[self._form].arguments_are_text:
+            spellings.append(_PYTHON_CONSTANTS.get(value, value))
         for spelling in spellings if adapter else ():
             try:
                 typed = adapter.validate_json(spelling, strict=True)  # type: ignore[union-attr]

@@ -66,6 +66,36 @@ def test_json_calls(form, text, replies, failed):
     assert (last.done, last.measures) == (True, {"answered": 1})
 
 
+def kinds(text: str, flag: bool = False, count: int | None = 0):
+    return repr((text, flag, count))
+
+
+QWEN_CALL = "<tool_call>\n<function=kinds>\n<parameter=text>\n{}\n</parameter>{}\n</function>\n</tool_call>"
+FAMILY_CALLS = {
+    "qwen3_5": QWEN_CALL.format(" 3<tool_call>", "<parameter=flag>True</parameter><parameter=count>None</parameter>"),
+    "glm": "<tool_call>kinds\n<arg_key>text</arg_key>\n<arg_value> 3<tool_call></arg_value><arg_key>flag</arg_key>"
+    "<arg_value>true</arg_value><arg_key>count</arg_key><arg_value>null</arg_value></tool_call>",
+    "mistral": '[TOOL_CALLS]kinds[ARGS]{"text": " 3<tool_call>", "flag": true, "count": null}',
+    "olmo3": "<function_calls>kinds(text=' 3<tool_call>', flag=true, count=None)</function_calls>",
+}
+
+
+@pytest.mark.parametrize("form", FAMILY_CALLS)
+def test_a_familys_call_has_typed_arguments_and_one_that_is_cut_off_is_never_run(form):
+    call, environment = FAMILY_CALLS[form], envs.Tools([kinds], form)
+    feedback, last = turns(environment, f"Let me see. {call}", f"<think>{call}</think>It is 2.")
+    assert feedback.observation == [{"role": "tool", "content": "(' 3<tool_call>', True, None)"}]
+    assert last.done
+    for cut in turns(environment, *(call[:end] for end in range(call.index("text"), call.index("count") + 9))):
+        assert cut.observation[0]["content"].startswith("Error: a call must be a whole")
+
+
+@pytest.mark.parametrize("code", ["kinds('a')", "kinds(text=input())", "kinds(**{'text': 'a'})", "kinds(text={1})", ""])
+def test_a_call_in_pythons_syntax_takes_only_named_json_values(code):
+    (feedback,) = turns(envs.Tools([kinds], "olmo3"), f"<function_calls>{code}</function_calls>")
+    assert (feedback.measures["malformed"], feedback.measures["calls/kinds"]) == (1, 0)
+
+
 def test_the_prompt_describes_the_tools():
     system, user = envs.Tools([add], "hermes").reset(ROW)
     described = json.loads(system["content"].splitlines()[1])

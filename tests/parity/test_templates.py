@@ -8,6 +8,8 @@ import transformers
 
 import jaxrl_llm as jrl
 from jaxrl_llm.data.observations import observation_tokens
+from jaxrl_llm.rollout.environment_threads import act
+from jaxrl_llm.rollout.transcripts import Turn
 from tests import tiny
 from tests.data.test_layouts import CALLING, assistant, user
 from tests.data.test_templates import shown
@@ -32,17 +34,17 @@ SPECIAL = {
     "llama3_1": ["<|eot_id|>", "<|start_header_id|>", "<|end_header_id|>"],
     "gemma3": ["<end_of_turn>", "<start_of_turn>"],
 }
-# Of these only the prompts are checked.
+# Of these only the prompts and the tool calls are checked.
 OTHERS = {
-    "olmo3_instruct": ["<|endoftext|>", "<|im_start|>", "<|im_end|>"],
+    "olmo3_instruct": ["<|im_end|>", "<|im_start|>", "<|endoftext|>", "<function_calls>", "</function_calls>"],
     "olmo3_think": ["<|endoftext|>", "<|im_start|>", "<|im_end|>"],
     "qwen3_5_think": ["<|im_end|>"],
     "qwen3_5_nothink": ["<|im_end|>"],
     "phi3_5": ["<|end|>"],
     "phi4": ["<|im_end|>"],
     "phi4_mini": ["<|end|>"],
-    "glm4moe": ["<|user|>"],
-    "mistral_medium_3_5": ["[INST]"],
+    "glm4moe": ["<|observation|>", "<|user|>", "<tool_call>", "</tool_call>"],
+    "mistral_medium_3_5": ["</s>", "[INST]", "[TOOL_CALLS]", "[ARGS]"],
 }
 THINKING = ["qwen3_thinking_2507", "deepseek_r1_distill"]
 PARAMETERS = {"type": "object", "properties": {"town": {"type": "string"}}}
@@ -89,6 +91,38 @@ def test_a_demonstration_has_each_tag_at_most_once(folders, name, completion):
 def test_a_demonstrated_call_is_trained_on(folders, name):
     row = {"messages": [user("Rain?"), CALLING], "tools": TOOLS}
     assert '"town": "Bergen"' in shown(jrl.data.Tokenizer.load(folders[name]), row, responses=True)[2]
+
+
+def forecast(town: str, days: int, metric: bool, hours: list[int], note: float | None = 1.0) -> str:
+    """Says if it rains."""
+    return repr((town, days, metric, hours, note))
+
+
+@pytest.mark.parametrize(
+    ("name", "form"),
+    [
+        ("qwen3_5_nothink", "qwen3_5"),
+        ("glm4moe", "glm"),
+        ("mistral_medium_3_5", "mistral"),
+        ("olmo3_instruct", "olmo3"),
+    ],
+)
+def test_the_calls_that_a_template_writes_are_run_and_answered_in_its_own_frame(folders, name, form):
+    tokenizer, environment = jrl.data.Tokenizer.load(folders[name]), jrl.envs.Tools([forecast], form)
+    (example,) = environment.prompted(jrl.data.to_examples([{"question": "Rain?"}]))
+    environment.reset(example.source)
+    batch = jrl.data.Dataset(tokenizer, [example]).batch([0])
+    prompt = tiny.spelled(tokenizer, batch.tokens[0, : batch.length[0]])
+    assert '{"type": "function", "function": {"name": "forecast", "description": "Says if it rains."' in prompt
+
+    given = [dict(town=town, days=3, metric=True, hours=[6, 18], note=None) for town in ('Ber"\ngen ', "12")]
+    calls = [{"type": "function", "function": {"name": "forecast", "arguments": x}} for x in given]
+    results = [{"role": "tool", "content": forecast(**x)} for x in given]
+    whole = tokenizer.render([*example.prompt, assistant("Wait.") | {"tool_calls": calls}, *results])
+    said, stop, after = whole[whole.index("Wait.") :].partition(OTHERS[name][0])
+    turn = Turn(tokenizer, tuple(tokenizer.vocabulary.encode(said + stop, add_special=False)))
+    reply = act(jrl.rollout.Episodes(environment), environment, turn, is_closed=True, is_chat=True)
+    assert tiny.spelled(tokenizer, reply.tokens) == after
 
 
 def test_a_template_that_drops_calls_is_named(folders, caplog):

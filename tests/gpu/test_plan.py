@@ -59,6 +59,18 @@ def test_qwen3_8b_gathers_no_weights_in_a_token(topology, changes):
     assert found["sampler"]["gathered_weight_bytes"] == found["sampler"]["host_loops"] == 0
 
 
+@large
+def test_qwen3_8b_with_32768_new_tokens_on_eight_h100s():
+    assert plan_at_full_size("Qwen/Qwen3-8B", "h100-8", 32768)["sampler"]["host_loops"] == 0
+
+
+@large
+def test_qwen3_5_of_the_default_size_on_eight_h100s(tmp_path):
+    sizes = dict(vocab_size=248320, hidden_size=4096, intermediate_size=12288, num_hidden_layers=32)
+    (tmp_path / "config.json").write_text(json.dumps(dict(sizes, model_type="qwen3_5_text", num_attention_heads=16)))
+    assert plan_at_full_size(tmp_path, "h100-8", 8192)["sampler"]["host_loops"] == 0
+
+
 @pytest.mark.parametrize(("sampling_tensor", "gathers"), [(0, True), pytest.param(2, False, marks=large)])
 def test_weights_that_a_token_gathers_are_found(tmp_path, sampling_tensor, gathers):
     changes = dict(mesh__sampling_tensor=sampling_tensor, speed__narrowings=0, data__max_prompt_tokens=128)

@@ -23,7 +23,8 @@ def fixed_mixture(weights: Mapping[str, float] | None = None, by: str = "") -> C
         for name in given.keys() - names:
             raise unknown("category", name, names)
         found = np.array([given.get(name, 0.0) for name in names])
-        require(found.min() >= 0 and 0 < found.sum() < np.inf, f"Weights must be 0 or more, and not all 0: {weights}.")
+        is_valid = bool(found.min() >= 0 and 0 < found.sum() < np.inf)
+        require(is_valid, f"Weights must be 0 or more, and not all 0: {weights}.")
         return found
 
     return _mixture(by, shares)

@@ -61,7 +61,7 @@ def generate_and_verify(
 
         def credited(group: list[Episode]) -> list[Episode]:
             earned = {x: (2 * np.array(own[:-1]) - 1) / len(cuts[x]) for x in group if (own := marks[x][0])}
-            every = np.concatenate([*earned.values()] or [[0.0]])
+            every = np.concatenate([*earned.values()] or [np.zeros(1)])
             to_go = {x: np.cumsum((own - every.mean())[::-1])[::-1] / (every.std() + 1e-6) for x, own in earned.items()}
             return [step_values.noting_steps(x, cuts[x], process=to_go.get(x, [0] * len(cuts[x]))) for x in group]
 

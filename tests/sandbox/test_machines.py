@@ -62,6 +62,8 @@ def test_an_environment_that_uv_has_made_from_a_linked_python(bubblewrap, tmp_pa
 def test_a_hanging_reward_and_its_subprocesses_end_with_the_command(tmp_path, number):
     (tmp_path / "own.py").write_text(HANGING)
     (tmp_path / "a.jsonl").write_text('{"completion": "a"}')
+    # A shell's background jobs ignore interrupts, and the command would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     command = subprocess.Popen(
         [sys.executable, "-m", "jaxrl_llm", "score", "a.jsonl", "--reward=own.py:hangs"], cwd=tmp_path
     )

@@ -155,7 +155,9 @@ class MicrobatchLoop:
             attend = policy.kernels.packed_attention(ids, longest)
             view, own = self._view(name, features[name], ids), (sums or {}).get(name)
             recur = policy.kernels.packed_recurrence(ids)
-            hidden = policy.hidden(weights[name], tokens, ids.position, attend, None, remat, view, own, recur)
+            hidden = policy.hidden(
+                weights[name], tokens, ids.position, attend, remat=remat, view=view, sums=own, recur=recur
+            )
             states[name] = (
                 self._scores(name, weights[name], hidden.states, rows[name]) if policy.scores else hidden.states
             )

@@ -85,8 +85,8 @@ def _paired_tags(tokens: Collection[str], named: Collection[str | None]) -> set[
     `named` are the tokens with a role, such as the end of a text.
     """
     pairs = [(tag, f"</{tag[1:]}") for tag in tokens if re.fullmatch(r"<\w{2,}>", tag)]
-    pairs += [("[TOOL_CALLS]", "[ARGS]")] * ("[TOOL_CALLS]" in tokens)  # Round the name in Mistral's tool calls.
-    return {tag for pair in pairs if pair[1] in tokens and not any(x in named for x in pair) for tag in pair}
+    pairs.append(("[TOOL_CALLS]", "[ARGS]"))  # Round the name in Mistral's tool calls.
+    return {tag for pair in pairs if all(x in tokens and x not in named for x in pair) for tag in pair}
 
 
 def _byte_level_alphabet() -> dict[str, int]:

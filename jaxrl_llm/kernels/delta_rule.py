@@ -18,6 +18,8 @@ CHUNK = 64
 
 
 class Tokens(NamedTuple):
+    """The rule's inputs at each token: q, k, v, g and b above."""
+
     query: Float[Array, "R L K H"]
     key: Float[Array, "R L K H"]
     value: Float[Array, "R L K Q V"]

@@ -42,6 +42,12 @@ Recur: TypeAlias = Callable[[Signals, Float[Array, "taps K C"], int, Any], tuple
 """`recur(signals, filters, key_width, cache)` is to a recurrent layer what `Attend` is to attention."""
 
 
+def by_key_head(x: Float[Array, "... channels"], heads: int, key_width: int) -> Float[Array, "... K C"]:
+    """From all queries, all keys and all values along the last axis, to each key head's own, as in `Signals`."""
+    parts = jnp.split(x, [heads * key_width, 2 * heads * key_width], axis=-1)
+    return jnp.concatenate([part.reshape(*x.shape[:-1], heads, -1) for part in parts], axis=-1)
+
+
 def causal_recurrence(signals: Signals, filters: Array, key_width: int, cache: None) -> tuple[Array, None]:
     """The plainest `Recur`: each row is one sequence, taken a token at a time."""
     channels = jnp.pad(signals.channels, ((0, 0), (len(filters) - 1, 0), (0, 0), (0, 0)))

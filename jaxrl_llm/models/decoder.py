@@ -140,6 +140,7 @@ class Decoder:
             kind: self._layer(kind, context, rotations[kind.mixer.rope]) for kind in dict.fromkeys(config.layers)
         }
 
+        # The caches of attention come first, and then the states of recurrent layers.
         order = sorted(range(len(config.layers)), key=lambda n: isinstance(config.layers[n].mixer, DeltaNetKind))
         given = dict(zip(order, caches, strict=True))
         updated = dict(given)

@@ -8,6 +8,7 @@ from flax import nnx
 from jax import Array
 
 from jaxrl_llm.kernels import Signals
+from jaxrl_llm.kernels.recurrence import by_key_head
 from jaxrl_llm.models.config import DecoderConfig
 from jaxrl_llm.models.kinds import DeltaNetKind
 from jaxrl_llm.models.lora import LoRA
@@ -43,7 +44,7 @@ class DeltaNet(nnx.Module):
         channels, gate, write, step = (context.lay_out(y.astype(jnp.float32), "heads") for y in self._project(x))
         rate, bias = (y.reshape(kind.heads, -1) for y in (jnp.exp(self.A_log[...]), self.dt_bias[...]))
         signals = Signals(channels, -rate * jax.nn.softplus(step + bias), jax.nn.sigmoid(write))
-        filters = self._by_key_head(self.conv1d.weight[...][:, 0].T.astype(jnp.float32))
+        filters = by_key_head(self.conv1d.weight[...][:, 0].T.astype(jnp.float32), kind.heads, kind.key_width)
         assert context.recur is not None, "A recurrent layer must be told which tokens form a sequence."
         with jax.named_scope("recurrence"):
             y, cache = context.recur(signals, filters, kind.key_width, cache)
@@ -57,15 +58,9 @@ class DeltaNet(nnx.Module):
         shape = *x.shape[:2], kind.heads, -1
         if not kind.fused:
             others = [linear(x).reshape(shape) for linear in (self.in_proj_z, self.in_proj_b, self.in_proj_a)]
-            return [self._by_key_head(self.in_proj_qkv(x)), *others]
+            return [by_key_head(self.in_proj_qkv(x), kind.heads, kind.key_width), *others]
         channels = 2 * kind.key_width + kind.value_heads // kind.heads * kind.value_width
         return [
             *jnp.split(self.in_proj_qkvz(x).reshape(shape), [channels], axis=-1),
             *jnp.split(self.in_proj_ba(x).reshape(shape), 2, axis=-1),
         ]
-
-    def _by_key_head(self, x: Array) -> Array:
-        """From all queries, all keys and all values along the last axis, to each key head's own."""
-        keys = self.kind.heads * self.kind.key_width
-        parts = jnp.split(x, [keys, 2 * keys], axis=-1)
-        return jnp.concatenate([part.reshape(*x.shape[:-1], self.kind.heads, -1) for part in parts], axis=-1)

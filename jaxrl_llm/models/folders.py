@@ -94,7 +94,7 @@ def copy_description(policy: Policy, folder: Path) -> None:
             shutil.copyfile(file, folder / file.name)
 
 
-class Stored(NamedTuple):
+class WeightPlace(NamedTuple):
     """Where a weight lies in a model's files."""
 
     path: Path
@@ -125,23 +125,23 @@ def stored_names(keys: trees.Keys, shape: tuple[int, ...]) -> list[str]:
     return [trees.dotted((*keys[:-2], expert, *keys[-2:])) for expert in range(shape[0])]
 
 
-def weight_files(folder: Path, name: str | Path) -> dict[str, Stored]:
+def weight_files(folder: Path, name: str | Path) -> dict[str, WeightPlace]:
     """Where each weight is, by our name for it."""
     index, single = folder / INDEX_FILE, folder / "model.safetensors"
     require(single.is_file() or index.is_file(), f"'{name}' has no model.safetensors. Save its weights as safetensors.")
     paths = {single} if single.is_file() else {folder / file for file in read_json(index)["weight_map"].values()}
-    files: dict[str, Stored] = {}
+    files: dict[str, WeightPlace] = {}
     for path in (*paths, *(path for file in HEAD_FILES.values() for path in folder.glob(file))):
         try:
             with safetensors.safe_open(path, "numpy") as file:
                 for key in file.keys():  # noqa: SIM118
-                    files |= _matrices_in(Stored(path, key, tuple(file.get_slice(key).get_shape())))
+                    files |= _matrices_in(WeightPlace(path, key, tuple(file.get_slice(key).get_shape())))
         except (OSError, safetensors.SafetensorError) as error:
             raise UserError(f"Cannot read the weights in {path} ({error}). Download or copy the file again.") from error
     return {key: place for key, place in files.items() if not re.search("vision_tower|multi_modal_projector", key)}
 
 
-def _matrices_in(array: Stored) -> dict[str, Stored]:
+def _matrices_in(array: WeightPlace) -> dict[str, WeightPlace]:
     """The array by our name. Some checkpoints have all experts in one, with their gate and up matrices joined."""
     start, _, last = our_name(array.name).rpartition(".experts.")
     parts = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}.get(last)

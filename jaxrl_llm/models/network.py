@@ -45,7 +45,9 @@ class StateShape(NamedTuple):
 
     heads: int
     matrices: tuple[int, int, int]
+    """Its value heads, the width of a key, and that of a value."""
     recent: tuple[int, int]
+    """The earlier tokens that the convolution reads, and their channels."""
 
     def bytes_per_device(self, layout: Layout) -> int:
         return 4 * self.heads // layout.count("heads", self.heads) * (math.prod(self.matrices) + math.prod(self.recent))

@@ -157,10 +157,12 @@ class Policy:
 
     @property
     def states(self) -> list[StateShape]:
+        """What each recurrent layer keeps of a sequence. Most models have none."""
         return self.network.states
 
     @property
     def depth(self) -> int:
+        """The number of layers, of attention and recurrent ones together."""
         return len(self.caches) + len(self.states)
 
     @functools.cached_property

@@ -17,6 +17,7 @@ from jaxtyping import Int
 from jaxrl_llm.data import Tokenizer
 from jaxrl_llm.errors import require, unknown
 from jaxrl_llm.kernels import Signals
+from jaxrl_llm.kernels.recurrence import by_key_head
 from jaxrl_llm.models import trees
 from jaxrl_llm.models.loading import value_head_params
 from jaxrl_llm.models.network import CacheShape, Hidden, Pass, StateShape, Weight
@@ -107,7 +108,7 @@ class _Wrapped:
             return query
 
         def recur(query: Array, key: Array, value: Array, log_decay: Array, strength: Array, filters: Array) -> Array:
-            signals, filters = _by_key_head(query, key, value, log_decay, strength, filters)
+            signals, filters = _recur_inputs(query, key, value, log_decay, strength, filters)
             taps, heads, channels = filters.shape
             matrices = signals.strength.shape[3], key.shape[3], value.shape[3]
             states.append(StateShape(heads, matrices, (taps - 1, channels)))
@@ -151,7 +152,7 @@ class _Wrapped:
 
         def recur(query: Array, key: Array, value: Array, log_decay: Array, strength: Array, filters: Array) -> Array:
             assert context.recur is not None, "A recurrent layer must be told which tokens form a sequence."
-            signals, filters = _by_key_head(query, key, value, log_decay, strength, filters)
+            signals, filters = _recur_inputs(query, key, value, log_decay, strength, filters)
             signals = Signals(*(context.lay_out(x, "heads") for x in signals))
             output, cache = context.recur(signals, filters, key.shape[3], caches[len(self.caches) + len(advanced)])
             advanced.append(cache)
@@ -161,7 +162,7 @@ class _Wrapped:
         return Hidden(context.lay_out(states.astype(jnp.float32)), updated + advanced)
 
 
-def _by_key_head(
+def _recur_inputs(
     query: Array, key: Array, value: Array, log_decay: Array, strength: Array, filters: Array
 ) -> tuple[Signals, Array]:
     """The arguments of `recur` as the kernels take them."""
@@ -177,9 +178,7 @@ def _by_key_head(
         f"It got {shapes}.",
     )
     rows, length, heads, width = key.shape
-
-    def joined(parts: Sequence[Array], *leading: int) -> Array:
-        return jnp.concatenate([x.reshape(*leading, heads, -1) for x in parts], axis=-1, dtype=jnp.float32)
-
-    signals = Signals(*(joined(parts, rows, length) for parts in ([query, key, value], [log_decay], [strength])))
-    return signals, joined(jnp.split(filters, [heads * width, 2 * heads * width], axis=1), len(filters))
+    channels = jnp.concatenate([x.reshape(rows, length, -1) for x in (query, key, value)], axis=-1)
+    channels, filters = (by_key_head(x.astype(jnp.float32), heads, width) for x in (channels, filters))
+    log_decay, strength = (x.astype(jnp.float32).reshape(rows, length, heads, -1) for x in (log_decay, strength))
+    return Signals(channels, log_decay, strength), filters

@@ -20,12 +20,15 @@ def qwen3_layer(settings: Settings, number: int) -> LayerKind:
     return LayerKind(mixer, mlp(settings, bias=False))
 
 
+def is_kept_dense(settings: Settings, number: int) -> bool:
+    """Whether a model with experts has a plain MLP in this layer."""
+    return number in (settings.get("mlp_only_layers") or ()) or (number + 1) % settings["decoder_sparse_step"] != 0
+
+
 def sparse_layer(settings: Settings, number: int) -> LayerKind:
     dense = qwen3_layer(settings, number)
     experts = settings.get("num_local_experts", settings["num_experts"])
-    if not experts or number in (settings.get("mlp_only_layers") or ()):
-        return dense
-    if (number + 1) % settings["decoder_sparse_step"]:
+    if not experts or is_kept_dense(settings, number):
         return dense
     chosen = settings["num_experts_per_tok"]
     return LayerKind(

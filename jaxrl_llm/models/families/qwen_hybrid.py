@@ -2,6 +2,7 @@
 
 from jaxrl_llm.errors import require
 from jaxrl_llm.models.families.base import Family, Settings, attention, mlp, plain_trunk
+from jaxrl_llm.models.families.qwen import is_kept_dense
 from jaxrl_llm.models.kinds import AttentionKind, DeltaNetKind, LayerKind, Mixture, MLPKind, Trunk
 
 _LINEAR, _FULL = "linear_attention", "full_attention"
@@ -65,8 +66,8 @@ def sparse_layer(settings: Settings, number: int) -> LayerKind:
 
 
 def next_layer(settings: Settings, number: int) -> LayerKind:
-    is_dense = number in (settings.get("mlp_only_layers") or ()) or (number + 1) % settings["decoder_sparse_step"]
-    feed_forward = mlp(settings, bias=False) if is_dense or not settings["num_experts"] else _mixture(settings)
+    is_dense = is_kept_dense(settings, number) or not settings["num_experts"]
+    feed_forward = mlp(settings, bias=False) if is_dense else _mixture(settings)
     return LayerKind(_mixer(settings, number, fused=True), feed_forward)
 
 
